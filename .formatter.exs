@@ -1,0 +1,8 @@
+[
+  inputs: [
+    ".formatter.exs",
+    "elixir_client/mix.exs",
+    "elixir_client/{lib,test}/**/*.{ex,exs}",
+    "{examples,benchmarks,scripts,protocol}/**/*.{ex,exs}"
+  ]
+]

@@ -1,0 +1,274 @@
+defmodule Tenport do
+  @moduledoc """
+  GPU tensors for Elixir, served by a supervised Python process.
+
+  `Tenport.Tensor` has the tensors. This module has the compiler (`jit/2`), gradients, devices,
+  memory, and the lower-level buffers, commands and pipelines.
+
+  The functions for devices, buffers, commands and pipelines return `{:ok, value}` or `:ok`, and
+  otherwise `{:error, %Tenport.Error{}}`. The others return plain values and raise. Where a
+  function takes `opts` and no handle, `server:` picks a `Tenport.Server` other than the default.
+  """
+
+  import Tenport.Error, only: [attempt: 1]
+  alias Tenport.{Buffer, Collector, Command, Device, Dtype, Error, Handle, Pipeline}
+  alias Tenport.{Report, Request, Results, Shape, Stage, Tensor, Transfer, Tree}
+
+  @type result(value) :: {:ok, value} | {:error, Error.t()}
+  @type status :: :ok | {:error, Error.t()}
+
+  @doc """
+  Compiles `fun` into a function of the same arity.
+
+  It traces once for each set of shapes and dtypes, and then costs one message a call. Arguments
+  and results are tensors, or lists, tuples and maps of them. A number is a run-time scalar, which
+  `fun` sees as a tensor. Anything else is fixed, and a new value of it traces again.
+
+    * `:donate` - positions of arguments that the caller gives up. They are freed, and results
+      take over their memory.
+    * `:device`, `:server` - where to run, if no argument is a tensor.
+
+  ## Example
+
+      iex> alias Tenport.Tensor
+      iex> scale = Tenport.jit(fn x, by -> x |> Tensor.multiply(by) |> Tensor.relu() end)
+      iex> [-1.0, 2.0] |> Tensor.new() |> scale.(3) |> Tensor.to_list()
+      [0.0, 6.0]
+  """
+  @spec jit(function(), keyword()) :: function()
+  def jit(fun, opts \\ []), do: Tenport.Jit.wrap(fun, opts)
+
+  @doc """
+  The scalar `fun.(params)`, and its gradient, which is shaped like `params`.
+
+  It works eagerly, inside `jit/2`, and nested. If `fun` returns `{scalar, extra}`, the result is
+  `{{value, extra}, grads}`.
+
+      iex> alias Tenport.Tensor
+      iex> {value, %{x: slope}} = Tenport.value_and_grad(%{x: Tensor.new(3.0)}, &Tensor.pow(&1.x, 2))
+      iex> {Tensor.item(value), Tensor.item(slope)}
+      {9.0, 6.0}
+  """
+  @spec value_and_grad(Tree.t(), (Tree.t() -> term())) :: {term(), Tree.t()}
+  defdelegate value_and_grad(params, fun), to: Tenport.Grad
+
+  @doc "The kernels and the memory plan of `fun`, compiled or not, for these arguments."
+  @spec explain(function(), list()) :: Report.t()
+  def explain(fun, arguments), do: Report.build(fun, arguments, nil)
+
+  @doc """
+  Runs `fun` and times each kernel on the device. Nothing is donated.
+
+    * `:runs` - how many runs to take the median of; 5 by default.
+    * `:trace` - a path at which to write a trace that Perfetto opens.
+  """
+  @spec profile(function(), list(), keyword()) :: Report.t()
+  def profile(fun, arguments, opts \\ []) do
+    report = Report.build(fun, arguments, Error.options!(opts, [:runs, :trace], "profile")[:runs] || 5)
+
+    with path when path != nil <- opts[:trace], {:error, reason} <- File.write(path, Report.trace(report)),
+         do: Error.raise!(:file_error, "profile: #{path}: #{:file.format_error(reason)}")
+
+    report
+  end
+
+  @doc "Runs `fun`, then frees the tensors that this process made in it, except those returned."
+  @spec scope((-> result)) :: result when result: term()
+  def scope(fun) when is_function(fun, 0), do: Tenport.Scope.run(fun)
+  def scope(other), do: Error.invalid!("scope: expected a function of no arguments", other)
+
+  @doc """
+  A summary of a tensor, computed on its device.
+
+  `:min`, `:max` and `:mean` are over the finite values, and `:non_finite` counts the rest.
+  `:sample` is evenly spaced, with 8 bytes to a value within `bytes:` (256 by default).
+  """
+  @spec capture(term(), Tensor.t(), keyword()) :: map()
+  def capture(label, tensor, opts \\ []) do
+    handle = Results.handle!(tensor, "capture")
+    bytes = Error.options!(opts, [:bytes], "capture")[:bytes] || 256
+    is_integer(bytes) or Error.invalid!("capture: bytes must be an integer", bytes)
+    summary = Request.call(Handle.connection!([handle], "capture"), ["summary", handle.id, div(bytes, 8)], handle)
+    tensor |> Map.take([:shape, :dtype, :device]) |> Map.put(:label, label) |> Map.merge(Device.atomize(summary))
+  end
+
+  @doc """
+  Calls `"module.function"`, or `"function"`, from a module in `plugins:`.
+
+  Tensors arrive as NumPy or CuPy arrays with no copy, and must not be changed. Arrays in the
+  result come back as tensors. Takes `:timeout` and `:server`.
+  """
+  @spec call(String.t() | atom(), list(), keyword()) :: term()
+  def call(name, arguments, opts \\ []), do: Tenport.Plugin.call(name, arguments, opts)
+
+  ## Devices and memory
+
+  @doc "`device_info/2` for each device that can be used."
+  @spec devices(keyword()) :: result([map()])
+  def devices(opts \\ []), do: ok(fn -> Device.ask("devices", opts) end)
+
+  @doc "How many devices can be used, the CPU included."
+  @spec device_count(keyword()) :: result(pos_integer())
+  def device_count(opts \\ []), do: ok(fn -> length(Device.ask("devices", opts)) end)
+
+  @doc "`:device`, `:device_name`, `:device_type`, `:total_memory` and `:compute_units`."
+  @spec device_info(String.t() | keyword() | nil, keyword()) :: result(map())
+  def device_info(device \\ nil, opts \\ []), do: ok(fn -> Device.ask("device_info", device, opts) end)
+
+  @doc "Whether `device` can be used."
+  @spec device_available?(String.t(), keyword()) :: boolean()
+  def device_available?(device, opts \\ []), do: match?({:ok, _}, device_info(device, opts))
+
+  @doc "Raises, with the reason, unless `device` can be used."
+  @spec require_device!(String.t(), keyword()) :: :ok
+  def require_device!(device, opts \\ []) do
+    Device.ask("device_info", device, opts)
+    :ok
+  end
+
+  @doc "Waits until the device has finished everything that was sent before."
+  @spec synchronize(String.t() | keyword() | nil, keyword()) :: status()
+  def synchronize(device \\ nil, opts \\ []), do: done(fn -> Device.ask("synchronize", device, opts) end)
+
+  @doc "The server's `:os_pid`, `:protocol`, `:version`, `:python`, `:devices` and `:limits`."
+  @spec info(keyword()) :: result(map())
+  def info(opts \\ []), do: ok(fn -> Device.ask("info", opts) end)
+
+  @doc """
+  `:live_handles` and the `:live_bytes` that they name; `:pooled_bytes`, held for reuse; and
+  `:peak_bytes`, the most that handles and working memory have taken since the last `trim/1`.
+  """
+  @spec memory(keyword()) :: result(map())
+  def memory(opts \\ []), do: ok(fn -> Device.ask("memory", opts) end)
+
+  @doc "Frees every handle that no process holds. It garbage-collects every process to find them."
+  @spec collect(keyword()) :: status()
+  def collect(opts \\ []) do
+    done(fn ->
+      connection = Device.connection(opts, "collect")
+      Collector.collect(connection.collector)
+      Request.call(connection, ["memory"])
+    end)
+  end
+
+  @doc "Gives pooled memory back to the system."
+  @spec trim(keyword()) :: status()
+  def trim(opts \\ []), do: done(fn -> Device.ask("trim", opts) end)
+
+  @doc "Frees a tensor, buffer, command or pipeline now. Any later use of it is a `:freed` error."
+  @spec free(Tensor.t() | Buffer.t() | Command.t() | Pipeline.t()) :: status()
+  def free(%kind{handle: handle} = value) when kind in [Tensor, Buffer, Command, Pipeline] do
+    if kind == Buffer, do: Buffer.unpin(value)
+
+    done(fn ->
+      Handle.connection!([handle], "free")
+      Handle.free([handle])
+    end)
+  end
+
+  def free(other), do: done(fn -> Results.handle!(other, "free") end)
+
+  ## Buffers
+
+  @doc "A buffer from a binary, a flat list or nested lists. Takes `:device` and `:server`."
+  @spec buffer(list() | binary(), [non_neg_integer()], Dtype.t() | String.t(), keyword()) ::
+          result(Buffer.t())
+  def buffer(data, shape, dtype, opts \\ []), do: ok(fn -> Buffer.new(data, shape, dtype, opts) end)
+
+  @doc "The shape of a buffer or a tensor."
+  @spec shape(Buffer.t() | Tensor.t()) :: result([non_neg_integer()])
+  def shape(buffer), do: ok(fn -> live!(buffer, "shape").shape end)
+
+  @doc "The dtype of a buffer or a tensor, as a string."
+  @spec dtype(Buffer.t() | Tensor.t()) :: result(String.t())
+  def dtype(buffer), do: ok(fn -> to_string(live!(buffer, "dtype").dtype) end)
+
+  @doc "The size of a buffer or a tensor, in bytes."
+  @spec size(Buffer.t() | Tensor.t()) :: result(non_neg_integer())
+  def size(buffer), do: ok(fn -> Shape.size(live!(buffer, "size").shape) * Dtype.size(buffer.dtype) end)
+
+  @doc "The little-endian bytes of a buffer or a tensor, after all work that was sent before."
+  @spec read(Buffer.t() | Tensor.t()) :: result(binary())
+  def read(buffer), do: ok(fn -> Transfer.read(live!(buffer, "read").handle, "read") end)
+
+  @doc "Replaces what a buffer holds, with data as in `buffer/4`."
+  @spec write(Buffer.t(), list() | binary()) :: status()
+  def write(buffer, data), do: done(fn -> Buffer.write(buffer, data) end)
+
+  defp live!(%kind{handle: handle} = value, name) when kind in [Buffer, Tensor] do
+    Handle.connection!([handle], name)
+    value
+  end
+
+  defp live!(other, name), do: Error.invalid!("#{name}: expected a buffer", other)
+
+  ## Commands and pipelines
+
+  @doc "The names of all kernels."
+  @spec kernels(keyword()) :: result([String.t()])
+  def kernels(opts \\ []), do: ok(fn -> Device.ask("kernels", opts) end)
+
+  @doc "Submits one kernel. `params` holds the op's options, and any operands that are numbers."
+  @spec run_kernel(String.t(), [Buffer.t()], Buffer.t() | [Buffer.t()], map()) :: result(Command.t())
+  def run_kernel(name, inputs, output, params \\ %{}),
+    do: ok(fn -> submit_stage(Stage.new(name, inputs, output, params)) end)
+
+  @doc """
+  Submits a stage (`"kernel:IN1,IN2:OUT"`), a pipeline or a label, and returns at once.
+
+  A label is a string with no colon. It completes when all work before it has.
+  """
+  @spec submit(String.t() | Pipeline.t(), keyword()) :: result(Command.t())
+  def submit(work, opts \\ []) do
+    ok(fn ->
+      cond do
+        is_struct(work, Pipeline) -> elem(Pipeline.submit(work), 0)
+        not is_binary(work) or String.contains?(work, ":") -> submit_stage(Stage.parse(work))
+        true -> elem(Command.submit(Device.connection(opts, "submit"), work, nil), 0)
+      end
+    end)
+  end
+
+  defp submit_stage(stage), do: elem(Command.submit(stage.connection, stage.wire, stage), 0)
+
+  @doc "The state of a command. It answers promptly, also while work runs."
+  @spec poll(Command.t()) :: result(Command.status())
+  def poll(command), do: ok(fn -> Command.poll(command) end)
+
+  @doc "Waits until the device has finished a command. A failure comes back with its cause."
+  @spec wait(Command.t(), timeout()) :: status()
+  def wait(command, timeout \\ :infinity), do: done(fn -> Command.ask(command, "wait", timeout) end)
+
+  @doc "Cancels a command that has not started. One that has is left to finish."
+  @spec cancel(Command.t()) :: status()
+  def cancel(command), do: done(fn -> Command.ask(command, "cancel", :infinity) end)
+
+  @doc "An empty pipeline. Its stages run as one compiled graph."
+  @spec pipeline(keyword()) :: result(Pipeline.t())
+  def pipeline(opts \\ []), do: ok(fn -> Pipeline.new(opts) end)
+
+  @doc "Checks a stage, `\"kernel:IN1,IN2:OUT\"`, and adds it."
+  @spec pipeline_add(Pipeline.t(), String.t()) :: status()
+  def pipeline_add(pipeline, stage), do: done(fn -> Pipeline.add(pipeline, Stage.parse(stage)) end)
+
+  @doc "Checks a stage, given as for `run_kernel/4`, and adds it."
+  @spec pipeline_add(Pipeline.t(), String.t(), [Buffer.t()], Buffer.t() | [Buffer.t()], map()) :: status()
+  def pipeline_add(pipeline, kernel, inputs, output, params \\ %{}),
+    do: done(fn -> Pipeline.add(pipeline, Stage.new(kernel, inputs, output, params)) end)
+
+  @doc "Submits a pipeline, and gives a command for each stage. They complete or fail together."
+  @spec pipeline_run(Pipeline.t()) :: result([Command.t()])
+  def pipeline_run(pipeline) do
+    ok(fn ->
+      {command, stages} = Pipeline.submit(pipeline)
+      for stage <- 0..(stages - 1)//1, do: %{command | stage: stage}
+    end)
+  end
+
+  @doc "Frees a pipeline, but not its buffers."
+  @spec pipeline_free(Pipeline.t()) :: status()
+  def pipeline_free(pipeline), do: free(pipeline)
+
+  defp ok(fun), do: attempt(fn -> {:ok, fun.()} end)
+  defp done(fun), do: with({:ok, _} <- ok(fun), do: :ok)
+end

@@ -1,0 +1,15 @@
+defmodule Tenport.Application do
+  @moduledoc false
+  use Application
+
+  @impl true
+  @spec start(Application.start_type(), term()) :: Supervisor.on_start()
+  def start(_type, _arguments) do
+    children = [
+      {Registry, keys: :unique, name: Tenport.Registry},
+      {Tenport.Server, name: Tenport.Server}
+    ]
+
+    Supervisor.start_link(children, strategy: :rest_for_one, name: Tenport.Supervisor)
+  end
+end

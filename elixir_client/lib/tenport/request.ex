@@ -1,0 +1,101 @@
+defmodule Tenport.Request do
+  @moduledoc false
+  # The caller's side of the port. A reply comes to an alias, so a late one is dropped.
+
+  alias Tenport.{Connection, Error, Wire}
+
+  @doc """
+  Sends a request that needs no reply.
+
+  `hold` has the handles that it names. They stay alive until the request is in the port's queue,
+  and so ahead of any release.
+  """
+  @spec cast(Connection.t(), list(), term(), binary() | nil) :: :ok
+  def cast(connection, message, hold, payload \\ nil) do
+    write(connection, Wire.encode(nil, message, payload), :infinity)
+    __MODULE__.alive(hold)
+  end
+
+  @doc "Sends a request and gives its reply. Options: `:payload` and `:timeout`."
+  @spec call(Connection.t(), list(), term(), keyword()) :: term()
+  def call(connection, message, hold \\ nil, options \\ []) do
+    deadline = deadline(options[:timeout] || :infinity)
+    tag = :erlang.monitor(:process, connection.pid, alias: :demonitor)
+
+    try do
+      frame = Wire.encode(:erlang.term_to_binary(tag, [:local]), message, options[:payload])
+      write(connection, frame, deadline)
+      await(tag, deadline, nil)
+    after
+      :erlang.demonitor(tag, [:flush])
+      flush(tag)
+      __MODULE__.alive(hold)
+    end
+  end
+
+  @doc "Does nothing, out of the compiler's sight, so that its argument is live until here."
+  @spec alive(term()) :: :ok
+  def alive(_term), do: :ok
+
+  defp write(connection, frame, :infinity) do
+    Port.command(connection.port, frame)
+  rescue
+    ArgumentError -> down!("has stopped")
+  end
+
+  # A sender that is suspended on a full pipe could not keep its deadline.
+  defp write(connection, frame, deadline) do
+    cond do
+      Port.command(connection.port, frame, [:nosuspend]) -> true
+      left(deadline) == 0 -> timeout!()
+      true -> with :ok <- Process.sleep(1), do: write(connection, frame, deadline)
+    end
+  rescue
+    ArgumentError -> down!("has stopped")
+  end
+
+  defp await(tag, deadline, data) do
+    receive do
+      {^tag, frame} ->
+        case Wire.decode(frame) do
+          [_, "ok", value] -> value
+          [_, "error", code, message] -> raise Error.from_wire(code, message)
+          [_, "data", 0, piece] -> append(data, piece)
+          [_, "data", _left, piece] -> await(tag, deadline, append(data, piece))
+        end
+
+      {:DOWN, ^tag, _, _, {:shutdown, what}} when is_binary(what) ->
+        down!(what)
+
+      {:DOWN, ^tag, _, _, _} ->
+        down!("has stopped")
+    after
+      left(deadline) -> timeout!()
+    end
+  end
+
+  defp append(nil, piece), do: piece
+  defp append(data, piece), do: <<data::binary, piece::binary>>
+
+  defp flush(tag) do
+    receive do
+      {^tag, _} -> flush(tag)
+    after
+      0 -> :ok
+    end
+  end
+
+  defp deadline(:infinity), do: :infinity
+  defp deadline(ms) when is_integer(ms) and ms >= 0, do: System.monotonic_time(:millisecond) + ms
+  defp deadline(other), do: Error.invalid!("a timeout must be milliseconds or :infinity", other)
+
+  defp left(:infinity), do: :infinity
+  defp left(deadline), do: max(deadline - System.monotonic_time(:millisecond), 0)
+
+  @spec timeout!() :: no_return()
+  defp timeout!, do: Error.raise!(:timeout, "the server did not answer in time")
+
+  @spec down!(String.t()) :: no_return()
+  defp down!(what),
+    do: Error.raise!(:server_down, "the Python process #{what}; the next call starts a new one")
+end

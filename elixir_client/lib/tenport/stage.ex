@@ -1,0 +1,52 @@
+defmodule Tenport.Stage do
+  @moduledoc false
+  # A kernel with its buffers, ready for the wire.
+
+  alias Tenport.{Buffer, Connection, Error, Handle}
+
+  defstruct [:connection, :wire, :hold]
+
+  @type t :: %__MODULE__{connection: Connection.t(), wire: list(), hold: term()}
+
+  @spec new(term(), term(), term(), term()) :: t()
+  def new(kernel, inputs, output, params) when is_binary(kernel) or is_atom(kernel) do
+    name = to_string(kernel)
+    is_list(inputs) or Error.invalid!("#{name}: the inputs must be a list of buffers", inputs)
+    is_map(params) or Keyword.keyword?(params) or Error.invalid!("#{name}: params must be a map", params)
+    [read, written] = for side <- [inputs, List.wrap(output)], do: Enum.map(side, &locate(&1, name))
+
+    case Enum.uniq_by(Enum.map(read ++ written, &elem(&1, 0)), & &1.pid) do
+      [connection] ->
+        ids = &Enum.map(&1, fn {_, id} -> id end)
+        wire = [name, ids.(read), ids.(written), Map.new(params)]
+        %__MODULE__{connection: connection, wire: wire, hold: {inputs, output}}
+
+      [] ->
+        Error.raise!(:invalid_argument, "#{name}: a stage needs an output buffer")
+
+      _ ->
+        Error.raise!(:device_mismatch, "#{name}: the buffers are on different servers")
+    end
+  end
+
+  def new(kernel, _inputs, _output, _params), do: Error.invalid!("expected a kernel's name", kernel)
+
+  @spec parse(term()) :: t()
+  def parse(text) do
+    case is_binary(text) and String.split(text, ":") do
+      [kernel, inputs, outputs] ->
+        [inputs, outputs] = for side <- [inputs, outputs], do: String.split(side, ",", trim: true)
+        new(String.trim(kernel), inputs, outputs, %{})
+
+      _ ->
+        Error.invalid!(~s(a stage must be "kernel:IN1,IN2:OUT"), text)
+    end
+  end
+
+  defp locate(text, name) when is_binary(text), do: Buffer.from_text(text, name)
+
+  defp locate(buffer, name) do
+    handle = Buffer.handle!(buffer, name)
+    {Handle.connection!([handle], name), handle.id}
+  end
+end

@@ -1,0 +1,135 @@
+defmodule Tenport.Tensor do
+  @moduledoc """
+  Immutable tensors that live on a device.
+
+  These functions return plain values and raise `Tenport.Error`. Binary ops broadcast and take
+  numbers. Axes may be negative. Functions that create data take `:device`, `:dtype` and `:server`.
+
+      iex> alias Tenport.Tensor
+      iex> [[1, 2], [3, 4]] |> Tensor.new() |> Tensor.multiply(0.5) |> Tensor.sum(axes: [0]) |> Tensor.to_list()
+      [2.0, 3.0]
+  """
+
+  import Kernel, except: [abs: 1, ceil: 1, floor: 1, max: 2, min: 2, round: 1]
+  alias Tenport.{Buffer, Context, Dtype, Error, Handle, Request, Results, Shape, Transfer}
+
+  # `number?` marks a number that was passed to a traced function.
+  defstruct [:shape, :dtype, :device, :handle, number?: false]
+
+  @type t :: %__MODULE__{
+          shape: [non_neg_integer()],
+          dtype: Dtype.t(),
+          device: String.t(),
+          handle: Handle.t(),
+          number?: boolean()
+        }
+  @type operand :: t() | Dtype.value()
+
+  use Tenport.OpTable, "Tensor"
+
+  @doc "A tensor from a number or nested lists. Floats default to `:f32`, and integers to `:s32`."
+  @spec new(Dtype.value() | list(), keyword()) :: t()
+  def new(data, opts \\ []) do
+    Error.options!(opts, [:dtype, :device, :server], "new")
+
+    {shape, dtype, bytes} =
+      Error.within("new", fn ->
+        {shape, values} = Shape.flatten!(data)
+        dtype = Dtype.parse!(opts[:dtype] || Dtype.default(values))
+        {shape, dtype, Dtype.pack(values, dtype)}
+      end)
+
+    from_binary(bytes, shape, dtype, Keyword.delete(opts, :dtype))
+  end
+
+  @doc "A tensor from little-endian bytes in row-major order."
+  @spec from_binary(binary(), [non_neg_integer()], Dtype.t(), keyword()) :: t()
+  def from_binary(binary, shape, dtype, opts \\ []) do
+    Error.options!(opts, [:device, :server], "from_binary")
+    is_binary(binary) or Error.invalid!("from_binary: expected a binary", binary)
+    {shape, dtype} = Error.within("from_binary", fn -> {Shape.check!(shape), Dtype.parse!(dtype)} end)
+    data = Transfer.bytes!(binary, shape, dtype, "from_binary")
+    {connection, device} = Context.place(opts)
+    create = &[Transfer.create(connection, "tensor", &1, {shape, dtype, device}, data)]
+    hd(Results.make(connection, 1, create))
+  end
+
+  @doc "What the buffer holds now. It copies nothing, and later writes do not change it."
+  @spec from_buffer(Buffer.t()) :: t()
+  def from_buffer(buffer) do
+    handle = Buffer.handle!(buffer, "from_buffer")
+    hd(Results.call([handle], 1, "snapshot", [handle.id]))
+  end
+
+  @doc "The elements as little-endian bytes."
+  @spec to_binary(t()) :: binary()
+  def to_binary(tensor), do: read(tensor, "to_binary")
+
+  @doc "The elements as nested lists. A scalar gives its number."
+  @spec to_list(t()) :: list() | Dtype.value()
+  def to_list(tensor),
+    do: tensor |> read("to_list") |> Dtype.unpack(tensor.dtype) |> Shape.nest(tensor.shape)
+
+  @doc "The number in a tensor that has one element."
+  @spec item(t()) :: Dtype.value()
+  def item(tensor) do
+    if numel(tensor) != 1,
+      do: Error.raise!(:shape_mismatch, "item: needs one element, got shape #{Error.brief(tensor.shape)}")
+
+    tensor |> read("item") |> Dtype.unpack(tensor.dtype) |> hd()
+  end
+
+  defp read(tensor, name), do: Transfer.read(Results.handle!(tensor, name), name)
+
+  @doc "The number of elements."
+  @spec numel(t()) :: non_neg_integer()
+  def numel(tensor), do: Shape.size(shape(tensor))
+
+  @doc "The size of each axis."
+  @spec shape(t()) :: [non_neg_integer()]
+  def shape(tensor), do: field(tensor, :shape)
+
+  @doc "The element type."
+  @spec dtype(t()) :: Dtype.t()
+  def dtype(tensor), do: field(tensor, :dtype)
+
+  @doc "The device, such as `\"cuda:1\"`."
+  @spec device(t()) :: String.t()
+  def device(tensor), do: field(tensor, :device)
+
+  @doc "The kind of device, with no index: `\"cpu\"` or `\"cuda\"`."
+  @spec backend(t()) :: String.t()
+  def backend(tensor), do: tensor |> device() |> String.split(":") |> hd()
+
+  @doc "The server that holds the tensor, for the `:server` option."
+  @spec server(t()) :: pid()
+  def server(tensor), do: field(tensor, :handle).connection.server
+
+  defp field(%__MODULE__{} = tensor, key), do: Map.fetch!(tensor, key)
+  defp field(other, _key), do: Error.invalid!("expected a tensor", other)
+
+  @doc "The tensor on `device`. A parameter that moves becomes a new parameter there."
+  @spec to(t(), String.t()) :: t()
+  def to(tensor, device), do: derive(tensor, "move", [Context.device!(device)])
+
+  @doc "The same values as a new parameter, which collects a gradient from `backward/1`."
+  @spec parameter(t()) :: t()
+  def parameter(tensor), do: derive(tensor, "parameter", [])
+
+  @doc "Adds the gradient of a scalar to every parameter that it depends on."
+  @spec backward(t()) :: :ok
+  def backward(scalar) do
+    handle = Results.handle!(scalar, "backward")
+    Request.call(Handle.connection!([handle], "backward"), ["backward", handle.id], handle)
+    :ok
+  end
+
+  @doc "The sum of the gradients that `backward/1` has given a parameter. Raises if there is none."
+  @spec grad(t()) :: t()
+  def grad(parameter), do: derive(parameter, "grad", [])
+
+  defp derive(tensor, name, arguments) do
+    handle = Results.handle!(tensor, name)
+    hd(Results.call([handle], 1, name, [handle.id | arguments]))
+  end
+end

@@ -1,0 +1,104 @@
+defmodule Tenport.Tree do
+  @moduledoc """
+  Containers of tensors: lists, tuples, maps and structs, nested to any depth.
+  """
+
+  import Tenport.Dtype, only: [is_value: 1]
+  alias Tenport.Error
+
+  @typedoc "A tensor, or a container of them. Anything else in it is carried along."
+  @type t :: term()
+
+  @doc "Applies `fun` to each tensor."
+  @spec map(t(), (Tenport.Tensor.t() -> term())) :: t()
+  def map(tree, fun) do
+    {tensors, template} = split(tree, false)
+    fill(template, Enum.map(tensors, fun))
+  end
+
+  @doc "Applies `fun` to each list of corresponding tensors in containers of one structure."
+  @spec zip_with([t(), ...], ([Tenport.Tensor.t()] -> term())) :: t()
+  def zip_with(trees, fun) do
+    {columns, template} = unzip(trees)
+    fill(template, Enum.zip_with(columns, fun))
+  end
+
+  @doc false
+  @spec unzip([t(), ...]) :: {[[Tenport.Tensor.t()]], term()}
+  def unzip(trees) do
+    {columns, [template | others]} = trees |> Enum.map(&split(&1, false)) |> Enum.unzip()
+
+    if Enum.any?(others, &(&1 !== template)) do
+      outlines = Enum.map_join(trees, " and ", fn tree -> Error.brief(map(tree, & &1.shape)) end)
+      Error.raise!(:shape_mismatch, "the containers differ in structure: #{outlines}")
+    end
+
+    {columns, template}
+  end
+
+  @doc "Every tensor that `term` holds, even inside a closure."
+  @spec tensors(term()) :: [Tenport.Tensor.t()]
+  def tensors(term), do: term |> find([]) |> Enum.reverse()
+
+  defp find(%{__struct__: Tenport.Tensor} = tensor, found), do: [tensor | found]
+  defp find([head | tail], found), do: find(tail, find(head, found))
+  defp find(tuple, found) when is_tuple(tuple), do: find(Tuple.to_list(tuple), found)
+  defp find(map, found) when is_map(map), do: find(:maps.to_list(map), found)
+  defp find(fun, found) when is_function(fun), do: find(Function.info(fun, :env), found)
+  defp find(_other, found), do: found
+
+  @doc false
+  # The leaves (tensors, and numbers if `numbers?`), and a template of all the rest.
+  @spec split(t(), boolean()) :: {list(), term()}
+  def split(tree, numbers?) do
+    {template, leaves} = split(tree, numbers?, [])
+    {:lists.reverse(leaves), template}
+  end
+
+  defp split(%{__struct__: Tenport.Tensor} = tensor, _, leaves), do: {:leaf, [tensor | leaves]}
+  defp split(number, true, leaves) when is_value(number), do: {:leaf, [number | leaves]}
+  defp split(list, numbers?, leaves) when length(list) >= 0, do: each(list, numbers?, leaves, [])
+
+  defp split(tuple, numbers?, leaves) when is_tuple(tuple) do
+    {items, leaves} = each(Tuple.to_list(tuple), numbers?, leaves, [])
+    {{:tuple, items}, leaves}
+  end
+
+  defp split(map, numbers?, leaves) when is_map(map) do
+    if is_struct(map) and find(map, []) == [] do
+      {{:fixed, map}, leaves}
+    else
+      # Sorted, because two large maps with the same keys may list them differently.
+      {keys, values} = map |> :maps.iterator(:ordered) |> :maps.to_list() |> :lists.unzip()
+      {items, leaves} = each(values, numbers?, leaves, [])
+      {{:map, keys, items}, leaves}
+    end
+  end
+
+  defp split(other, _, leaves), do: {{:fixed, other}, leaves}
+
+  defp each([], _, leaves, items), do: {:lists.reverse(items), leaves}
+
+  defp each([head | tail], numbers?, leaves, items) do
+    {item, leaves} = split(head, numbers?, leaves)
+    each(tail, numbers?, leaves, [item | items])
+  end
+
+  @doc false
+  @spec fill(term(), list()) :: t()
+  def fill(template, leaves), do: template |> place(leaves) |> elem(0)
+
+  defp place(:leaf, [leaf | rest]), do: {leaf, rest}
+  defp place({:fixed, term}, leaves), do: {term, leaves}
+  defp place(items, leaves) when is_list(items), do: :lists.mapfoldl(&place/2, leaves, items)
+
+  defp place({:tuple, items}, leaves) do
+    {values, leaves} = place(items, leaves)
+    {List.to_tuple(values), leaves}
+  end
+
+  defp place({:map, keys, items}, leaves) do
+    {values, leaves} = place(items, leaves)
+    {:maps.from_list(:lists.zip(keys, values)), leaves}
+  end
+end

@@ -1,0 +1,37 @@
+defmodule Tenport.Wire do
+  @moduledoc false
+  # The bodies of frames. The port adds the length.
+
+  alias Tenport.Msgpack
+
+  @raw 0xC1
+
+  @spec version() :: pos_integer()
+  def version, do: 1
+
+  @spec encode(binary() | nil, list(), binary() | nil) :: iodata()
+  def encode(tag, message, payload \\ nil)
+
+  def encode(tag, message, nil) do
+    head = if tag, do: Msgpack.bytes(tag), else: 0xC0
+    [Msgpack.array(length(message) + 1), head | Msgpack.items(message)]
+  end
+
+  def encode(tag, message, payload) do
+    header = encode(tag, message, nil)
+    [<<@raw, IO.iodata_length(header)::16>>, header, payload]
+  end
+
+  @doc "The message, with its payload as a last element if it has one."
+  @spec decode(binary()) :: list()
+  def decode(<<@raw, size::16, header::binary-size(size), payload::binary>>),
+    do: Msgpack.decode(header) ++ [payload]
+
+  def decode(body), do: Msgpack.decode(body)
+
+  @doc "The tag alone, which is all that routing needs."
+  @spec tag(binary()) :: binary() | nil
+  def tag(<<@raw, _size::16, header::binary>>), do: tag(header)
+  def tag(<<_array, 0xC4, size, tag::binary-size(size), _::binary>>), do: tag
+  def tag(_event), do: nil
+end

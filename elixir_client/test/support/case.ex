@@ -1,0 +1,83 @@
+defmodule Tenport.Case do
+  @moduledoc false
+  use ExUnit.CaseTemplate
+
+  @root Path.expand("../../..", __DIR__)
+
+  using do
+    quote do
+      import Tenport.Case
+      alias Tenport.{NN, Optim, Tensor}
+    end
+  end
+
+  def root(path), do: Path.join(@root, path)
+
+  def devices do
+    {:ok, %{devices: devices}} = Tenport.info()
+    devices
+  end
+
+  @doc "Defines the test once for each device, with `device` in its context."
+  defmacro on_each_device(name, context, do: body) do
+    quote do
+      for device <- Tenport.Case.devices() do
+        @tag device: device
+        test "#{unquote(name)} (#{device})", unquote(context), do: unquote(body)
+      end
+    end
+  end
+
+  def own_server(options \\ []) do
+    options = Keyword.put_new(options, :plugins, [root("tests/plugins/sample.py")])
+    ExUnit.Callbacks.start_supervised!({Tenport.Server, options}, id: make_ref())
+  end
+
+  def live(server) do
+    {:ok, %{live_handles: count}} = Tenport.memory(server: server)
+    count
+  end
+
+  def assert_refused(code, words, fun) do
+    error = assert_raise(Tenport.Error, fun)
+    assert error.code == code, error.message
+    for word <- List.wrap(words), do: assert(error.message =~ word)
+  end
+
+  def assert_close(got, want, tolerance \\ 1.0e-5)
+
+  def assert_close(%Tenport.Tensor{} = got, want, tolerance),
+    do: assert_close(Tenport.Tensor.to_list(got), want, tolerance)
+
+  def assert_close(got, %Tenport.Tensor{} = want, tolerance),
+    do: assert_close(got, Tenport.Tensor.to_list(want), tolerance)
+
+  def assert_close(got, want, tolerance) when is_tuple(want),
+    do: assert_close(Tuple.to_list(got), Tuple.to_list(want), tolerance)
+
+  def assert_close(got, want, tolerance) when is_list(want) do
+    assert length(got) == length(want)
+    Enum.zip_with(got, want, &assert_close(&1, &2, tolerance))
+  end
+
+  def assert_close(got, want, tolerance), do: assert_in_delta(got, want, tolerance)
+
+  def eventually(fun, tries \\ 3000) do
+    cond do
+      fun.() -> :ok
+      tries == 0 -> flunk("the condition never held")
+      true -> with :ok <- Process.sleep(10), do: eventually(fun, tries - 1)
+    end
+  end
+
+  def os_alive?(pid) do
+    {state, status} = System.cmd("ps", ["-o", "stat=", "-p", "#{pid}"])
+    status == 0 and not String.starts_with?(String.trim(state), "Z")
+  end
+
+  def run_script(arguments, env \\ []) do
+    {output, status} = System.cmd("elixir", arguments, env: env, cd: @root, stderr_to_stdout: true)
+    assert status == 0, output
+    output
+  end
+end

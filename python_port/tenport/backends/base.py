@@ -1,0 +1,64 @@
+"""What the runtime needs from a device."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from tenport.dtypes import DType
+from tenport.graph import Graph, Shape
+
+# A tensor's elements on a device, dense and in row-major order. Only its backend looks inside.
+Data = Any
+
+
+class StepReport(NamedTuple):
+    name: str
+    results: list[str]
+    bytes: int
+
+
+class Executable(Protocol):
+    # Bytes of working memory that a run takes, apart from its inputs and results.
+    arena_bytes: int
+
+    def run(self, arguments: Sequence[Any]) -> list[Data]:
+        """Takes data or a number for each input of the graph. May return before the device ends."""
+
+    def steps(self) -> list[StepReport]: ...
+
+    def time_steps(self, arguments: Sequence[Any]) -> list[float]:
+        """Runs once, and gives the seconds that each step took on the device."""
+
+
+class Backend(Protocol):
+    name: str
+
+    def info(self) -> dict[str, Any]: ...
+
+    def compile(self, graph: Graph, donated: frozenset[int]) -> Executable:
+        """`graph` has been simplified. A run may overwrite the inputs that `donated` numbers."""
+
+    def allocate(self, shape: Shape, dtype: DType) -> Data: ...
+
+    def write(self, data: Data, offset: int, payload: memoryview) -> None:
+        """Fills part of newly allocated data."""
+
+    def read(self, data: Data, size: int, chunk: int) -> Iterator[memoryview]:
+        """The first `size` bytes in pieces, at least one. Each is valid until the next."""
+
+    def exclusive(self, data: Data, size: int, is_shared: bool) -> Data:
+        """Data with the same bytes that a run may overwrite."""
+
+    def export(self, data: Data, shape: Shape, dtype: DType) -> Any:
+        """The data as its library's array, with no copy, for a plugin."""
+
+    def adopt(self, array: object) -> tuple[Data, Shape, DType] | None:
+        """A copy of an array that a plugin returned, or None if it is not on this device."""
+
+    def synchronize(self) -> None: ...
+
+    def pooled_bytes(self) -> int:
+        """Memory that is held for reuse and belongs to no tensor."""
+
+    def trim(self) -> None: ...
+
+

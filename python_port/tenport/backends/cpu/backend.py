@@ -1,0 +1,153 @@
+"""The CPU device. It chooses between the interpreter and the JIT from the graph alone.
+
+The choice never depends on timing or on what is cached, so a program gives the same bits each run.
+"""
+
+import functools
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tenport.backends.base import Executable
+from tenport.backends.cpu.fused import Fused
+from tenport.backends.cpu.interpreter import Interpreter
+from tenport.compiler.pipeline import make_plan
+from tenport.compiler.plan import Target, View
+from tenport.compiler.simplify import expand
+from tenport.dtypes import Array, DType, of_numpy
+from tenport.errors import TenportError
+from tenport.graph import Graph, Node, Shape
+from tenport.ops.primitives import PRIMITIVES
+from tenport.ops.table import choice
+
+if TYPE_CHECKING:
+    from tenport.backends.cpu.jit import Jit
+
+# Compiling a kernel takes tens of milliseconds. Graphs with less fusible work than this, counted
+# in element operations, take NumPy about a millisecond, and are not worth the wait.
+_WORTH_COMPILING = 1 << 22
+# NumPy has no error function, and the interpreter's is this much slower than an addition.
+_ERF_COST = 128
+_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _keeps(node: Node) -> bool:
+    return node.op == "matmul"
+
+
+def _reads(node: Node, _position: int, view: View) -> bool:
+    if node.op != "matmul":
+        return True
+    (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
+    return (across == 1 and (down >= columns or rows == 1)) or (down == 1 and across >= rows)
+
+
+def _split(rows: int, columns: int, run: int) -> int:
+    tasks = rows if run == 1 else rows // 1024
+    return 16 if tasks < 4 and rows * columns >= 1 << 20 and columns >= 1024 else 1
+
+
+_TARGET = Target(_keeps, _reads, _split)
+
+
+def _worth_compiling(graph: Graph) -> bool:
+    passes = [n for n in graph.nodes if PRIMITIVES[n.op].kind in ("map", "reduce")]
+    work = [
+        n.inputs[0].size * (_ERF_COST if n.op in ("erf", "erfc") else 1 + 3 * n.dtype.is_half)
+        for n in passes
+    ]
+    # One plain pass has nothing to fuse with.
+    return sum(work) >= _WORTH_COMPILING and (len(work) > 1 or work[0] > passes[0].inputs[0].size)
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        setting = os.environ.get("TENPORT_CPU_JIT", "auto")
+        self._mode = choice("TENPORT_CPU_JIT", setting, "auto", "always", "never")
+        self._scratch: Array = np.empty(0, np.uint8)
+
+    def info(self) -> dict[str, Any]:
+        listing = Path("/proc/cpuinfo")
+        model = listing.exists() and re.search(r"model name\s*: (.+)", listing.read_text())
+        return {
+            "device": self.name,
+            "device_name": model[1] if model else platform.processor() or platform.machine(),
+            "device_type": "cpu",
+            "total_memory": _MEMORY,
+            "compute_units": _THREADS,
+        }
+
+    @functools.cached_property
+    def _jit(self) -> "Jit":
+        from tenport.backends.cpu.jit import Jit
+
+        return Jit(_THREADS)
+
+    def compile(self, graph: Graph, donated: frozenset[int]) -> Executable:
+        graph = expand(graph, _keeps)
+        _admit(max((node.nbytes for node in graph.outputs), default=0))
+        if self._mode == "always" or (self._mode == "auto" and _worth_compiling(graph)):
+            return Fused(graph, make_plan(graph, _TARGET, donated), self._jit, self._arena)
+        return Interpreter(graph)
+
+    def _arena(self, size: int) -> Array:
+        """One arena serves every plan, since only one runs at a time."""
+        if size > self._scratch.size:
+            self.trim()
+            self._scratch = np.empty(_admit(size), np.uint8)
+        return self._scratch
+
+    def allocate(self, shape: Shape, dtype: DType) -> Array:
+        _admit(int(np.prod(shape, dtype=np.int64)) * dtype.size)
+        return np.empty(shape, dtype.numpy)
+
+    def write(self, data: Array, offset: int, payload: memoryview) -> None:
+        _bytes(data)[offset : offset + len(payload)] = payload
+
+    def read(self, data: Array, size: int, chunk: int) -> Iterator[memoryview]:
+        whole = _bytes(data)[:size]
+        return (whole[at : at + chunk] for at in range(0, size or 1, chunk))
+
+    def exclusive(self, data: Array, size: int, is_shared: bool) -> Array:
+        # An array that owns its memory is referred to by each view of it, which makes it shared.
+        return data.copy() if is_shared or data.base is not None else data
+
+    def export(self, data: Array, shape: Shape, dtype: DType) -> Array:
+        view = data.view()
+        view.flags.writeable = False
+        return view
+
+    def adopt(self, array: object) -> tuple[Array, Shape, DType] | None:
+        if not isinstance(array, np.ndarray):
+            return None
+        dtype = of_numpy(array.dtype)
+        return np.array(array, dtype.numpy, order="C"), array.shape, dtype
+
+    def synchronize(self) -> None:
+        pass
+
+    def pooled_bytes(self) -> int:
+        return self._scratch.size
+
+    def trim(self) -> None:
+        self._scratch = np.empty(0, np.uint8)
+
+
+def _bytes(data: Array) -> memoryview:
+    return data.reshape(-1).view(np.uint8).data
+
+
+def _admit(size: int) -> int:
+    """The system grants more than it has, and kills the process when that memory is touched."""
+    if size > _MEMORY:
+        message = f"{size} bytes were asked for, and this machine has {_MEMORY} in all"
+        raise TenportError("out_of_memory", message)
+    return size

@@ -1,0 +1,103 @@
+"""Runs a graph one NumPy call at a time, with nothing to compile."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tenport.backends.base import StepReport
+from tenport.backends.cpu.reference import Function, function_of
+from tenport.dtypes import Array
+from tenport.graph import Graph, Node, describe
+from tenport.ops.primitives import PRIMITIVES
+
+
+class Interpreter:
+    arena_bytes = 0
+
+    def __init__(self, graph: Graph) -> None:
+        slots = {node: i for i, node in enumerate(graph.inputs)}
+        self._blank: list[Any] = []
+        self._nodes: list[Node] = []
+        calls: list[tuple[Function, list[int], int]] = []
+
+        def reserve(value: Any = None) -> int:
+            self._blank.append(value)
+            return len(graph.inputs) + len(self._blank) - 1
+
+        raw = dict(slots)
+        fixed: dict[Node, Any] = {}
+        implicit = _implicit_broadcasts(graph)
+        for node in graph.nodes:
+            if node.op == "input":
+                continue
+            if node in implicit:
+                slots[node] = slots[node.inputs[0]]
+                continue
+            if node.op == "literal":
+                fixed[node] = np.asarray(node.dtype.scalar(node.attrs["value"]))
+            elif node.op == "constant":
+                fixed[node] = node.attrs["data"]
+            elif node.op == "reshape" and node.inputs[0] in fixed:
+                fixed[node] = fixed[node.inputs[0]].reshape(node.shape)
+            slot = reserve(fixed.get(node))
+            if node.op in ("number", "scalar"):
+                calls.append((node.dtype.scalar, [raw[(*node.inputs, node)[0]]], slot))
+            elif node not in fixed:
+                calls.append((function_of(node), [slots[x] for x in node.inputs], slot))
+            if node not in fixed:
+                self._nodes.append(node)
+            slots[node] = slot
+
+        self._outputs = [slots[node] for node in graph.outputs]
+        last = {i: when for when, (_, reads, _) in enumerate(calls) for i in reads}
+        # A number that is only ever converted must not be held to the range of its default dtype.
+        live = [slot in last or slot in self._outputs for _, _, slot in calls]
+        self._nodes = [node for node, keep in zip(self._nodes, live) if keep]
+        self._calls = [
+            (f, reads, slot, [i for i in reads if last[i] == when and i not in self._outputs])
+            for when, (f, reads, slot) in enumerate(calls)
+            if live[when]
+        ]
+
+    def run(self, arguments: Sequence[Any]) -> list[Array]:
+        values = [*arguments, *self._blank]
+        for function, reads, slot, dead in self._calls:
+            values[slot] = function(*[values[i] for i in reads])
+            for i in dead:
+                values[i] = None
+        return [_dense(values[i]) for i in self._outputs]
+
+    def steps(self) -> list[StepReport]:
+        return [
+            StepReport(n.op, [describe(n.shape, n.dtype)], sum(x.nbytes for x in (n, *n.inputs)))
+            for n in self._nodes
+        ]
+
+    def time_steps(self, arguments: Sequence[Any]) -> list[float]:
+        values, seconds = [*arguments, *self._blank], []
+        for function, reads, slot, _ in self._calls:
+            start = time.perf_counter()
+            values[slot] = function(*[values[i] for i in reads])
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+
+def _implicit_broadcasts(graph: Graph) -> set[Node]:
+    """Broadcasts that NumPy does itself, because each user has another operand of full size."""
+    found = {node for node in graph.nodes if node.op == "broadcast"} - set(graph.outputs)
+    for node in graph.nodes:
+        spreads = PRIMITIVES[node.op].kind == "map" and node.op != "check"
+        if not (spreads and any(x.op != "broadcast" for x in node.inputs)):
+            found.difference_update(node.inputs)
+    return found
+
+
+def _dense(value: Any) -> Array:
+    """A result that is contiguous, and does not keep a larger array alive."""
+    if type(value) is np.ndarray and value.flags.c_contiguous:
+        base = value.base
+        if base is None or base.nbytes == value.nbytes:
+            return value
+    return np.array(value, order="C")

@@ -1,0 +1,136 @@
+"""f32 functions as straight-line LLVM IR, so that loops over them vectorise.
+
+The polynomials are minimax fits, highest power first. Each is good to about one rounding of f32.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+# Takes the right-hand side of an instruction, and gives the name of its result.
+Emit = Callable[[str], str]
+
+_EXP = (0.00138152646, 0.00836872819, 0.0416683802, 0.166665205, 0.499999935, 1.0, 1.0)
+_TANH = (-0.00571704451, 0.0206505868, -0.0537434979, 0.133314913, -0.333332839, 1.0)
+_ERF_NEAR = (
+    *(7.88912279e-05, -0.000802084225, 0.00518953545, -0.0268544446),
+    *(0.112836002, -0.376126271, 1.12837917),
+)
+# log(erfc(1 + t)) for t in [0, 3]
+_ERF_FAR = (
+    *(0.000154234619, -0.00171362598, 0.00974934582, -0.0414245451),
+    *(-0.84313537, -2.63896555, -1.84960553),
+)
+_LOG = (
+    *(-0.0785961151, 0.128816475, -0.131287548, 0.141811919, -0.16624554),
+    *(0.200022863, -0.250008104, 0.333333167, -0.5),
+)
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+# Adding this rounds an f32 to a whole number, and leaves that number in the low bits.
+_ROUNDER = 1.5 * 2**23
+_SQRT_HALF_BITS = 0x3F3504F3
+
+
+def double(value: float) -> str:
+    return "0x" + struct.pack(">d", value).hex()
+
+
+def single(value: float) -> str:
+    return double(float(np.float32(value)))
+
+
+def _fma(emit: Emit, a: str, b: str, c: str) -> str:
+    return emit(f"call float @llvm.fmuladd.f32(float {a}, float {b}, float {c})")
+
+
+def _polynomial(emit: Emit, x: str, coefficients: Sequence[float]) -> str:
+    result = single(coefficients[0])
+    for coefficient in coefficients[1:]:
+        result = _fma(emit, result, x, single(coefficient))
+    return result
+
+
+def _choose(emit: Emit, test: str, x: str, bound: float, yes: str, no: str) -> str:
+    holds = emit(f"fcmp {test} float {x}, {single(bound)}")
+    return emit(f"select i1 {holds}, float {yes}, float {no}")
+
+
+def _power_of_two(emit: Emit, n: str) -> str:
+    biased = emit(f"add i32 {n}, 127")
+    return emit(f"bitcast i32 {emit(f'shl i32 {biased}, 23')} to float")
+
+
+def _exp_in_range(emit: Emit, x: str) -> tuple[str, str]:
+    """exp(x) as a fraction and a power of two."""
+    rounded = _fma(emit, x, single(1 / math.log(2)), single(_ROUNDER))
+    n = emit(f"fsub float {rounded}, {single(_ROUNDER)}")
+    rest = _fma(emit, n, single(-_LN2_LOW), _fma(emit, n, single(-_LN2_HIGH), x))
+    bits = emit(f"bitcast float {rounded} to i32")
+    return _polynomial(emit, rest, _EXP), emit(f"sub i32 {bits}, {0x4B400000}")
+
+
+def _modest_exp(emit: Emit, x: str) -> str:
+    """For |x| below 87."""
+    fraction, n = _exp_in_range(emit, x)
+    return emit(f"fmul float {fraction}, {_power_of_two(emit, n)}")
+
+
+def exp(emit: Emit, x: str) -> str:
+    x = _choose(emit, "olt", x, -104, single(-104), _choose(emit, "ogt", x, 89, single(89), x))
+    result, n = _exp_in_range(emit, x)
+    # In two factors, so that the result may overflow or become subnormal.
+    half = emit(f"ashr i32 {n}, 1")
+    for part in (half, emit(f"sub i32 {n}, {half}")):
+        result = emit(f"fmul float {result}, {_power_of_two(emit, part)}")
+    return result
+
+
+def sigmoid(emit: Emit, x: str) -> str:
+    below = emit(f"fadd float 1.0, {exp(emit, emit(f'fneg float {x}'))}")
+    return emit(f"fdiv float 1.0, {below}")
+
+
+def _odd(
+    emit: Emit, x: str, near: Sequence[float], until: float, cap: float, far: Callable[[str], str]
+) -> str:
+    size = emit(f"call float @llvm.fabs.f32(float {x})")
+    size = _choose(emit, "ogt", size, cap, single(cap), size)
+    series = _polynomial(emit, emit(f"fmul float {size}, {size}"), near)
+    value = _choose(emit, "olt", size, until, emit(f"fmul float {size}, {series}"), far(size))
+    return emit(f"call float @llvm.copysign.f32(float {value}, float {x})")
+
+
+def tanh(emit: Emit, x: str) -> str:
+    def far(size: str) -> str:
+        below = emit(f"fadd float 1.0, {_modest_exp(emit, emit(f'fadd float {size}, {size}'))}")
+        return emit(f"fsub float 1.0, {emit(f'fdiv float 2.0, {below}')}")
+
+    return _odd(emit, x, _TANH, 0.625, 10, far)
+
+
+def erf(emit: Emit, x: str) -> str:
+    def far(size: str) -> str:
+        exponent = _polynomial(emit, emit(f"fsub float {size}, 1.0"), _ERF_FAR)
+        return emit(f"fsub float 1.0, {_modest_exp(emit, exponent)}")
+
+    return _odd(emit, x, _ERF_NEAR, 1, 4, far)
+
+
+def log(emit: Emit, x: str) -> str:
+    tiny = 2.0**-126
+    scaled = _choose(emit, "olt", x, tiny, emit(f"fmul float {x}, {single(2.0**23)}"), x)
+    shifted = emit(f"sub i32 {emit(f'bitcast float {scaled} to i32')}, {_SQRT_HALF_BITS}")
+    n = emit(f"sitofp i32 {emit(f'ashr i32 {shifted}, 23')} to float")
+    n = emit(f"fsub float {n}, {_choose(emit, 'olt', x, tiny, '23.0', '0.0')}")
+    bits = emit(f"add i32 {emit(f'and i32 {shifted}, {0x7FFFFF}')}, {_SQRT_HALF_BITS}")
+    m = emit(f"fsub float {emit(f'bitcast i32 {bits} to float')}, 1.0")
+    series = _fma(emit, emit(f"fmul float {m}, {m}"), _polynomial(emit, m, _LOG), m)
+    result = _fma(emit, n, single(_LN2_HIGH), _fma(emit, n, single(_LN2_LOW), series))
+    result = _choose(emit, "oeq", x, math.inf, x, result)
+    result = _choose(emit, "oeq", x, 0, single(-math.inf), result)
+    return _choose(emit, "ult", x, 0, single(math.nan), result)
+
+
+FUNCTIONS = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh, "erf": erf, "log": log}

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: generated kernels, cuBLASLt and cuDNN, replayed as CUDA Graphs."""

@@ -1,0 +1,160 @@
+"""The CUDA device. Its data is a pointer from CuPy's pool."""
+
+import functools
+import math
+from collections.abc import Iterator
+from ctypes import addressof
+from typing import Any
+
+import cupy
+
+from tenport import limits
+from tenport.backends.base import Executable
+from tenport.backends.cuda import cudnn_graphs, driver, layout
+from tenport.backends.cuda.context import Context
+from tenport.backends.cuda.cublas import Cublas, matrix_of
+from tenport.backends.cuda.executable import CudaExecutable, Routine
+from tenport.backends.cuda.render import Source, render
+from tenport.backends.cuda.routines import Scatter, ThroughCupy
+from tenport.compiler.pipeline import make_plan
+from tenport.compiler.plan import KernelStep, LibraryStep, Target, View
+from tenport.dtypes import DType, of_numpy
+from tenport.graph import Graph, Node, Shape
+from tenport.lru import Lru
+
+# A product with no more multiplications than this is faster fused than as a library call.
+_TINY_PRODUCT = 1 << 17
+
+
+class _Staging:
+    """A pinned buffer, and the event after which the GPU is done with it."""
+
+    def __init__(self, context: Context) -> None:
+        self._memory = context.pinned(limits.CHUNK_BYTES)
+        self.bytes = memoryview(self._memory).cast("B")
+        self.address = addressof(self._memory)
+        self.done = driver.Event()
+
+
+class CudaBackend:
+    def __init__(self, name: str, index: int) -> None:
+        self.name, self._index = name, index
+        self._context = Context(index)
+        self._target = Target(self._keeps, _reads, layout.split, epilogues=True)
+        self._sources: Lru[Source] = Lru(1024)
+        self._declined: Lru[bool] = Lru(1024)
+        # Two buffers, so that one crosses the bus while the other crosses the pipe.
+        self._staging = [_Staging(self._context) for _ in range(2)]
+
+    def info(self) -> dict[str, Any]:
+        properties = self._context.properties
+        return {
+            "device": self.name,
+            "device_name": properties["name"].decode(),
+            "device_type": "gpu",
+            "total_memory": properties["totalGlobalMem"],
+            "compute_units": properties["multiProcessorCount"],
+        }
+
+    def _keeps(self, node: Node) -> bool:
+        if node.op == "matmul":
+            inner = node.inputs[0].shape[-1]
+            fits = max(inner, *node.shape[-2:], math.prod(node.shape[:-2])) < 1 << 31
+            return node.dtype.is_float and node.size * inner > _TINY_PRODUCT and fits
+        declined = self._declined.get(cudnn_graphs.signature(node))
+        return not declined and cudnn_graphs.suits(node, self._context.capability)
+
+    def compile(self, graph: Graph, donated: frozenset[int]) -> Executable:
+        self._context.enter()
+        while True:
+            plan = make_plan(graph, self._target, donated)
+            try:
+                return CudaExecutable(self._context, graph, plan, self._source, self._routine)
+            except cudnn_graphs.Declined as declined:
+                self._declined.put(declined.signature, True)
+
+    def _source(self, step: KernelStep) -> Source:
+        return self._sources.fetch(step.kernel, lambda: render(step.kernel))
+
+    @functools.cached_property
+    def _cublas(self) -> Cublas:
+        return Cublas(self._context)
+
+    @functools.cached_property
+    def _cudnn(self) -> cudnn_graphs.Cudnn:
+        return cudnn_graphs.Cudnn(self._context)
+
+    def _routine(self, step: LibraryStep) -> Routine:
+        op = step.node.op
+        if op == "matmul":
+            return self._cublas.product(step)
+        if op in cudnn_graphs.OPS:
+            return self._cudnn.call(step)
+        return Scatter(self._context, step.node) if op == "scatter" else ThroughCupy(step.node)
+
+    def allocate(self, shape: Shape, dtype: DType) -> Any:
+        self._context.enter()
+        return self._context.allocate(math.prod(shape) * dtype.size)
+
+    def write(self, data: Any, offset: int, payload: memoryview) -> None:
+        context = self._context
+        context.enter()
+        for at in range(0, len(payload), limits.CHUNK_BYTES):
+            piece = payload[at : at + limits.CHUNK_BYTES]
+            self._staging.reverse()
+            staging = self._staging[0]
+            staging.done.wait()
+            staging.bytes[: len(piece)] = piece
+            context.copy(data.ptr + offset + at, staging.address, len(piece))
+            staging.done.record(context.stream)
+
+    def read(self, data: Any, size: int, chunk: int) -> Iterator[memoryview]:
+        context = self._context
+        context.enter()
+        ready, coming = self._staging
+        if size:
+            context.copy(ready.address, data.ptr, min(chunk, size))
+        for at in range(0, size or 1, chunk):
+            context.synchronize()
+            if (left := size - at - chunk) > 0:
+                context.copy(coming.address, data.ptr + at + chunk, min(chunk, left))
+            yield ready.bytes[: min(chunk, size - at)]
+            ready, coming = coming, ready
+
+    def exclusive(self, data: Any, size: int, is_shared: bool) -> Any:
+        if not is_shared or not size:
+            return data
+        self._context.enter()
+        copy = self._context.allocate(size)
+        self._context.copy(copy.ptr, data.ptr, size)
+        return copy
+
+    def export(self, data: Any, shape: Shape, dtype: DType) -> Any:
+        self._context.enter()
+        return cupy.ndarray(shape, dtype.numpy, data)
+
+    def adopt(self, array: Any) -> tuple[Any, Shape, DType] | None:
+        if not isinstance(array, cupy.ndarray) or array.device.id != self._index:
+            return None
+        self._context.enter()
+        dtype = of_numpy(array.dtype)
+        return array.astype(dtype.numpy, order="C").data, array.shape, dtype
+
+    def synchronize(self) -> None:
+        self._context.synchronize()
+
+    def pooled_bytes(self) -> int:
+        self._context.enter()
+        return self._context.pooled_bytes()
+
+    def trim(self) -> None:
+        self._context.enter()
+        self._context.trim()
+
+
+def _reads(node: Node, position: int, view: View) -> bool:
+    if node.op in cudnn_graphs.OPS:
+        return cudnn_graphs.reads(node, position, view)
+    if node.op == "matmul" and position < 2:
+        return matrix_of(view) is not None
+    return view.is_contiguous and view.offset * view.base.dtype.size % 256 == 0

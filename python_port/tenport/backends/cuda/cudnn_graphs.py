@@ -1,0 +1,203 @@
+"""Attention and convolution through cuDNN, which reads strided operands in place."""
+
+import functools
+import importlib.util
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tenport.backends.cuda.context import WORKSPACE_BYTES, Context
+from tenport.compiler.plan import LibraryStep, View
+from tenport.compiler.roots import dense_view
+from tenport.dtypes import DType, bf16, f16, f32
+from tenport.graph import Node
+from tenport.lru import Lru
+
+OPS = frozenset(
+    {"attention", "attention_gradient", "conv", "conv_input_gradient", "conv_kernel_gradient"}
+)
+# Heads come before tokens in cuDNN's names for the axes, whatever the strides say.
+_HEADS_FIRST = (0, 2, 1, 3)
+
+log = logging.getLogger(__name__)
+
+
+class Declined(Exception):
+    """cuDNN has no engine for this node, so its definition must be compiled in its place."""
+
+    def __init__(self, node: Node) -> None:
+        self.signature = signature(node)
+
+
+def signature(node: Node) -> object:
+    return node.op, *((x.shape, x.dtype) for x in node.inputs), *node.attrs.items()
+
+
+@functools.cache
+def _installed() -> bool:
+    found = importlib.util.find_spec("cudnn") is not None
+    if not found:
+        log.warning("nvidia-cudnn-frontend is missing: attention and convolution will be slower")
+    return found
+
+
+def suits(node: Node, capability: int) -> bool:
+    if max(x.size for x in (node, *node.inputs)) >> 31:
+        return False
+    if node.op.startswith("conv"):
+        return node.dtype in (f16, bf16, f32) and node.rank <= 5 and _installed()
+    q, k, v, *bias = node.inputs[3 if node.op == "attention_gradient" else 0 :]
+    tokens, keys = q.shape[1], k.shape[1]
+    return (
+        capability >= 80
+        and q.dtype.is_half
+        and all(x.shape[3] % 8 == 0 and x.shape[3] <= 128 for x in (q, v))
+        and keys > 1
+        and not (node.attrs["causal"] and (tokens > keys or (bias and tokens != keys)))
+        and not (bias and keys % 8)
+        and _installed()
+    )
+
+
+def reads(node: Node, position: int, view: View) -> bool:
+    if view.offset * view.base.dtype.size % 16:
+        return False
+    by_token = {"attention": (0, 1, 2), "attention_gradient": (2, 3, 4, 5)}.get(node.op, ())
+    if position not in by_token:
+        return view.is_contiguous
+    outer = [stride for n, stride in zip(view.shape[:3], view.strides) if n > 1]
+    return view.strides[3] == 1 and all(stride and stride % 8 == 0 for stride in outer)
+
+
+class Cudnn:
+    def __init__(self, context: Context) -> None:
+        import cudnn
+
+        self.api, self.context = cudnn, context
+        self.handle = cudnn.create_handle()
+        cudnn.set_stream(handle=self.handle, stream=context.stream.value)
+        self._built: Lru[_Call] = Lru(256)
+
+    def call(self, step: LibraryStep) -> "_Call":
+        layouts = [view.strides for view in step.views]
+        key = signature(step.node), *layouts, *(result is None for result in step.results)
+        return self._built.fetch(key, lambda: _Call(self, step))
+
+
+class _Call:
+    """Takes the address of each input, then of each result that is used."""
+
+    capturable = True
+
+    def __init__(self, owner: Cudnn, step: LibraryStep) -> None:
+        self._owner, self._api, node = owner, owner.api, step.node
+        self._graph = self._api.pygraph(
+            intermediate_data_type=self._api.data_type.FLOAT,
+            compute_data_type=self._api.data_type.FLOAT,
+            handle=owner.handle,
+        )
+        # Results that cuDNN always writes but nothing reads: (uid, memory).
+        self._spare: dict[int, Any] = {}
+        self._count = len(step.views)
+        try:
+            (self._convolution if node.op.startswith("conv") else self._attention)(step)
+            self._build(exact=node.inputs[0].dtype is f32)
+        except (self._api.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+            log.info("cuDNN declined %s of %s: %s", node.op, list(node.inputs), error)
+            raise Declined(node) from error
+        self._workspace_bytes = self._graph.get_workspace_size()
+        large = self._workspace_bytes > WORKSPACE_BYTES
+        context = owner.context
+        self._workspace = context.allocate(self._workspace_bytes) if large else context.workspace
+
+    def _type(self, dtype: DType) -> Any:
+        return getattr(self._api.data_type, {f16: "HALF", bf16: "BFLOAT16", f32: "FLOAT"}[dtype])
+
+    def _input(self, uid: int, view: View, order: Sequence[int] | None = None) -> Any:
+        shape, strides = _described(view, order)
+        dtype = self._type(view.base.dtype)
+        return self._graph.tensor(dim=shape, stride=strides, data_type=dtype, uid=uid + 1)
+
+    def _output(self, tensor: Any, result: Node, used: bool, order: Sequence[int] | None) -> None:
+        shape, strides = _described(dense_view(result, result.shape), order)
+        if used:
+            uid = self._count = self._count + 1
+        else:
+            uid = 100 + len(self._spare)
+            self._spare[uid] = self._owner.context.allocate(result.nbytes)
+        tensor.set_output(True).set_dim(shape).set_stride(strides).set_uid(uid)
+        tensor.set_data_type(self._type(result.dtype))
+
+    def _attention(self, step: LibraryStep) -> None:
+        node, backward = step.node, step.node.op == "attention_gradient"
+        names = ["o", "stats", "dO"] * backward + ["q", "k", "v", "bias"]
+        inputs = {
+            name: self._input(i, view, None if name in ("stats", "bias") else _HEADS_FIRST)
+            for i, (name, view) in enumerate(zip(names, step.views))
+        }
+        square = inputs["q"].get_dim()[2] == inputs["k"].get_dim()[2]
+        causal = "use_causal_mask" if square else "use_causal_mask_bottom_right"
+        options = {"attn_scale": node.attrs["scale"], causal: node.attrs["causal"]}
+        if backward:
+            tensors = self._graph.sdpa_backward(**inputs, **options)
+        else:
+            tensors = self._graph.sdpa(**inputs, **options, generate_stats=bool(step.results[1]))
+        for i, (tensor, type_, result) in enumerate(zip(tensors, node.parts, step.results)):
+            is_stats = i == 1 and not backward
+            if result or not is_stats:
+                order = None if is_stats else _HEADS_FIRST
+                self._output(tensor, Node("input", (), *type_), result is not None, order)
+
+    def _convolution(self, step: LibraryStep) -> None:
+        node, graph = step.node, self._graph
+        # cuDNN wants two spatial axes at least, so a line gains a height of one.
+        line = node.rank == 3
+
+        def widened(shape: tuple[int, ...]) -> tuple[int, ...]:
+            return (*shape[:2], 1, shape[2]) if line else shape
+
+        inputs = [
+            self._input(i, dense_view(view.base, widened(view.shape)))
+            for i, view in enumerate(step.views)
+        ]
+        build: Callable[..., Any] = {
+            "conv": graph.conv_fprop,
+            "conv_input_gradient": graph.conv_dgrad,
+            "conv_kernel_gradient": lambda g, x, **options: graph.conv_wgrad(x, g, **options),
+        }[node.op]
+        result = build(
+            *inputs,
+            padding=[0] * line + list(node.attrs["padding"]),
+            stride=[1] * line + list(node.attrs["strides"]),
+            dilation=[1] * line + list(node.attrs["dilation"]),
+        )
+        self._output(result, Node("input", (), widened(node.shape), node.dtype), True, None)
+
+    def _build(self, exact: bool) -> None:
+        api, graph = self._api, self._graph
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([api.heur_mode.A, api.heur_mode.FALLBACK])
+        notes = api.numerical_note
+        barred = [notes.REDUCED_PRECISION_REDUCTION]
+        if exact:
+            # Tensor cores would round f32 to TF32.
+            barred += [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
+        graph.deselect_numeric_notes(barred)
+        graph.check_support()
+        graph.build_plans()
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        pack = dict(enumerate(addresses, 1)) | {uid: m.ptr for uid, m in self._spare.items()}
+        self._graph.execute(pack, self._workspace.ptr, handle=self._owner.handle)
+
+
+def _described(view: View, order: Sequence[int] | None) -> tuple[list[int], list[int]]:
+    """An axis of size 1 has no stride of its own, and cuDNN checks it all the same."""
+    strides = list(view.strides)
+    for axis in reversed(range(len(strides))):
+        if view.shape[axis] == 1:
+            inner = axis + 1 < len(strides)
+            strides[axis] = strides[axis + 1] * view.shape[axis + 1] if inner else 1
+    axes = order or range(len(strides))
+    return [view.shape[a] for a in axes], [strides[a] for a in axes]

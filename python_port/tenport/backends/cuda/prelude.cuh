@@ -1,0 +1,89 @@
+// Shared by every generated kernel. It includes no headers, which keeps compiling fast.
+typedef signed char s8;
+typedef short s16;
+typedef int s32;
+typedef long long s64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+// Half types are bits in memory, and f32 in registers.
+typedef u16 f16;
+typedef u16 bf16;
+
+#define INLINE __device__ __forceinline__
+
+template <class T, int N> struct alignas(sizeof(T) * N) Lanes { T at[N]; };
+
+// A kernel may be started before the one ahead of it has ended. It touches no memory until then.
+INLINE void wait_for_turn() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE f32 from_bf16(u16 x) { return __uint_as_float((u32)x << 16); }
+INLINE u16 to_bf16(f32 x) { return __float_as_uint(x) >> 16; }
+INLINE f32 round_bf16(f32 x) {
+  u32 bits = __float_as_uint(x);
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x), "f"(0.0f));
+#else
+  bits = x != x ? 0x7fc00000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+#endif
+  return __uint_as_float(bits);
+}
+INLINE f32 from_f16(u16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+INLINE u16 to_f16(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE f32 round_f16(f32 x) { return from_f16(to_f16(x)); }
+
+template <class To, class From> INLINE To bits_as(From x) {
+  union { From from; To to; } both = {x};
+  return both.to;
+}
+
+template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+INLINE f32 larger(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+INLINE f32 smaller(f32 a, f32 b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+#endif
+
+template <class T, class F> INLINE T saturate(F x, T low, T high) {
+  return x != x ? (T)0 : x <= (F)low ? low : x >= (F)high ? high : (T)x;
+}
+
+INLINE u64 power(u64 base, u64 exponent) {
+  u64 result = 1;
+  for (; exponent; exponent >>= 1, base *= base)
+    if (exponent & 1) result *= base;
+  return result;
+}
+
+// Within 2 units in the last place, and with no branch for a warp to diverge on.
+INLINE f32 logistic(f32 x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
+INLINE f64 logistic(f64 x) { return 1.0 / (1.0 + exp(-x)); }
+
+// erf(x) = 1 - 2^(x p(x)), a minimax fit, good to 3e-7 in absolute terms. It takes a third of the
+// instructions of erff, and serves only where the result is added to 1, as in GELU.
+INLINE f32 erf_beside_one(f32 x) {
+  f32 t = smaller(fabsf(x), 4.0f), p = 6.70687407e-05f, tail;
+  p = fmaf(p, t, -0.00033393031f);
+  p = fmaf(p, t, -0.00239561248f);
+  p = fmaf(p, t, 0.0293208589f);
+  p = fmaf(p, t, -0.148774667f);
+  p = fmaf(p, t, -0.918395511f);
+  p = fmaf(p, t, -1.62790787f);
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(p * t));
+  return copysignf(1.0f - tail, x);
+}
+
+template <class T> INLINE T checked(u8 ok, T value, T safe, volatile s64* record) {
+  if (ok) return value;
+  record[1] = (s64)value;
+  record[0] = 1;
+  return safe;
+}

@@ -1,0 +1,43 @@
+"""Finds the parts of a graph that are worth computing once, ahead of every call."""
+
+from collections.abc import Callable, Sequence
+
+from tenport.graph import Graph, Node, rewrite
+from tenport.ops.primitives import PRIMITIVES
+
+# A folded value may be this large, or as large as the captured tensors that it came from.
+_SMALL_BYTES = 16 << 20
+# Counts and masks that are cheaper than this are faster to compute again than to load.
+_WORTH_LOADING = 8
+
+
+def fold_constants(graph: Graph, evaluate: Callable[[Graph], Sequence[object]]) -> Graph:
+    """Replaces what depends on no input by `constant` nodes, whose data `evaluate` computes."""
+    captured: dict[Node, int] = {}
+    cost: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.op in ("input", "number") or not all(x in cost for x in node.inputs):
+            continue
+        primitive = PRIMITIVES[node.op]
+        own = node.nbytes if node.op == "constant" else 0
+        source = max([own, *(captured[x] for x in node.inputs)])
+        if primitive.kind == "view" or node.nbytes <= max(_SMALL_BYTES, source):
+            captured[node] = source
+            cost[node] = max([primitive.cost, *(cost[x] for x in node.inputs)])
+
+    edge: dict[Node, None] = {}
+    used = [x for node in graph.nodes if node not in cost for x in node.inputs]
+    for node in (*used, *graph.outputs):
+        while node in cost and PRIMITIVES[node.op].kind == "view":
+            node = node.inputs[0]
+        computed = node in cost and node.inputs and not node.parts
+        if computed and (captured[node] or cost[node] >= _WORTH_LOADING):
+            edge[node] = None
+    if not edge:
+        return graph
+
+    folded = {
+        node: Node("constant", (), node.shape, node.dtype, {"data": data})
+        for node, data in zip(edge, evaluate(Graph((), list(edge))))
+    }
+    return Graph(graph.inputs, rewrite(graph.nodes, graph.outputs, lambda n, _: folded.get(n)))

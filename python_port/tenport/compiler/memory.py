@@ -1,0 +1,127 @@
+"""Gives every stored value a place. Values whose lives do not overlap share the arena."""
+
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
+
+from tenport.compiler.patterns import past_reshapes
+from tenport.compiler.plan import KernelStep, Place, Plan, Step
+from tenport.graph import Graph, Node
+
+ALIGNMENT = 256
+
+
+def plan_memory(graph: Graph, steps: Sequence[Step], donated: frozenset[int]) -> Plan:
+    """`donated` numbers the graph inputs whose memory a result may take over."""
+    outputs = [past_reshapes(node) for node in graph.outputs]
+    written = {node for step in steps for node in step.outputs}
+    last_read = {node: when for when, step in enumerate(steps) for node in step.inputs}
+    tensors = [node for node in graph.inputs if node.op == "input"]
+    tensors += [node for node in graph.nodes if node.op == "constant"]
+    scalars = list(
+        dict.fromkeys(
+            node
+            for step in steps
+            if isinstance(step, KernelStep)
+            for node, operand in zip(step.inputs, step.kernel.operands)
+            if operand.by_value
+        )
+    )
+    places = {node: Place(word, 0) for word, node in enumerate((*tensors, *scalars))}
+
+    givers = [graph.inputs[i] for i in sorted(donated)]
+    givers = [node for node in givers if node.op == "input" and node not in outputs]
+    for new, old in _heirs(steps, set(outputs), givers, last_read).items():
+        places[new] = places[old]
+    fresh = [node for node in dict.fromkeys(outputs) if node not in places]
+    places.update({node: Place(word, 0) for word, node in enumerate(fresh, len(tensors + scalars))})
+
+    word = len(tensors) + len(scalars) + len(fresh)
+    offsets, size = _pack(steps, written - places.keys(), last_read)
+    places.update({node: Place(word, offset) for node, offset in offsets.items()})
+    results = tuple(places[node].word for node in outputs)
+    return Plan(tuple(steps), tuple(tensors), tuple(scalars), tuple(fresh), size, places, results)
+
+
+def past_checks(steps: Sequence[Step]) -> int:
+    """How many steps must have run before it is known that no check fails."""
+    checking = [i for i, step in enumerate(steps) if isinstance(step, KernelStep) and step.checks]
+    return checking[-1] + 1 if checking else 0
+
+
+def _heirs(
+    steps: Sequence[Step], outputs: set[Node], givers: list[Node], last_read: Mapping[Node, int]
+) -> dict[Node, Node]:
+    """Pairs results with donated inputs of the same size that nothing reads any more.
+
+    None is overwritten until every check has passed, so a call that fails loses nothing.
+    """
+    heirs: dict[Node, Node] = {}
+    free: dict[int, list[Node]] = {}
+    for node in givers:
+        free.setdefault(node.nbytes, []).append(node)
+    for when, step in itertools.islice(enumerate(steps), past_checks(steps), None):
+        in_place = step.in_place if isinstance(step, KernelStep) else frozenset()
+        for new in (node for node in step.outputs if node in outputs):
+            sized = free.get(new.nbytes, [])
+            here = [old for old in step.inputs if (new, old) in in_place and old in sized]
+            choices = [old for old in here if last_read[old] == when]
+            choices = choices or [old for old in sized if last_read.get(old, -1) < when]
+            if choices:
+                heirs[new] = choices[0]
+                sized.remove(choices[0])
+    return heirs
+
+
+def _pack(
+    steps: Sequence[Step], temporary: set[Node], last_read: Mapping[Node, int]
+) -> tuple[dict[Node, int], int]:
+    arena = _Arena()
+    offsets: dict[Node, int] = {}
+    for when, step in enumerate(steps):
+        dying = [x for x in dict.fromkeys(step.inputs) if x in temporary and last_read[x] == when]
+        in_place = step.in_place if isinstance(step, KernelStep) else frozenset()
+        for new in (node for node in step.outputs if node in temporary):
+            if old := next((x for x in dying if (new, x) in in_place), None):
+                dying.remove(old)
+                offsets[new] = offsets[old]
+            else:
+                offsets[new] = arena.take(_rounded(new))
+        for node in (*dying, *(x for x in step.outputs if x in temporary and x not in last_read)):
+            arena.give(offsets[node], _rounded(node))
+    return offsets, arena.size
+
+
+def _rounded(node: Node) -> int:
+    return -(-node.nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class _Arena:
+    """Best fit over a sorted list of holes, (start, end)."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._holes: list[tuple[int, int]] = []
+
+    def take(self, size: int) -> int:
+        fitting = [hole for hole in self._holes if hole[1] - hole[0] >= size]
+        if fitting:
+            start, end = min(fitting, key=lambda hole: hole[1] - hole[0])
+            self._holes.remove((start, end))
+            if start + size < end:
+                bisect.insort(self._holes, (start + size, end))
+            return start
+        at_end = self._holes and self._holes[-1][1] == self.size
+        start = self._holes.pop()[0] if at_end else self.size
+        self.size = start + size
+        return start
+
+    def give(self, start: int, size: int) -> None:
+        end = start + size
+        at = bisect.bisect(self._holes, (start, end))
+        if at < len(self._holes) and self._holes[at][0] == end:
+            end = self._holes.pop(at)[1]
+        if at and self._holes[at - 1][1] == start:
+            at -= 1
+            start = self._holes.pop(at)[0]
+        self._holes.insert(at, (start, end))

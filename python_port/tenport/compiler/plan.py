@@ -1,0 +1,151 @@
+"""What the compiler takes from a backend, and what it hands back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tenport.compiler.expr import Expr, Substitution, walk
+from tenport.dtypes import DType
+from tenport.graph import Node, Shape
+
+
+class View(NamedTuple):
+    """Elements of the stored node `base`, as a library reads them. Units are elements."""
+
+    base: Node
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+
+    @property
+    def is_contiguous(self) -> bool:
+        expected = 1
+        for size, stride in zip(reversed(self.shape), reversed(self.strides)):
+            if size > 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
+
+@dataclass(frozen=True)
+class Target:
+    # Whether the device runs this library node itself. If not, the node is expanded.
+    keeps: Callable[[Node], bool]
+    # Whether that kernel reads its i-th input in this layout. If not, the input is copied.
+    reads: Callable[[Node, int, View], bool]
+    # (rows, columns, run) of a reduction -> into how many parts to split it, to fill the device.
+    split: Callable[[int, int, int], int]
+    # Whether matrix products take a bias, a residual and a ReLU.
+    epilogues: bool = False
+
+
+class Store(NamedTuple):
+    slot: int
+    at: Expr
+    value: Expr
+    per_row: bool
+
+    def through(self, change: Substitution) -> "Store":
+        return Store(self.slot, change(self.at), change(self.value), self.per_row)
+
+
+class Operand(NamedTuple):
+    dtype: DType
+    size: int
+    by_value: bool
+
+
+class Kernel(NamedTuple):
+    """A loop over `rows` (variable `r`) and `columns` (variable `c`), which reductions fold.
+
+    With no reduction there is one column. `run` is how many consecutive rows are neighbours in
+    memory; it is 1 when the columns are. Equal kernels compare equal, so they compile once.
+    """
+
+    rows: int
+    columns: int
+    run: int
+    operands: tuple[Operand, ...]
+    stores: tuple[Store, ...]
+    checks: int
+
+    def passes(self) -> list[tuple[list[Expr], list[Store]]]:
+        """The passes over the columns: the reductions that each folds, and the stores it makes."""
+        reductions = [e for e in walk(store.value for store in self.stores) if e.op == "reduce"]
+        stores = [store for store in self.stores if not store.per_row]
+        count = max([0, *(r.stage for r in reductions), *(s.value.stage + 1 for s in stores)])
+        return [
+            ([r for r in reductions if r.stage == n + 1], [s for s in stores if s.value.stage == n])
+            for n in range(count)
+        ]
+
+    def with_rows(self, *rows: Expr) -> "Kernel":
+        """The stores once for each of `rows`, with that index in the place of `r`."""
+        changes = [Substitution({"r": row}) for row in rows]
+        stores = [store.through(change) for store in self.stores for change in changes]
+        return self._replace(stores=tuple(stores))
+
+
+@dataclass(frozen=True, eq=False)
+class KernelStep:
+    kernel: Kernel
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    checks: tuple[str, ...]
+    # (output, input) pairs that may share memory.
+    in_place: frozenset[tuple[Node, Node]]
+    label: str
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryStep:
+    node: Node
+    views: tuple[View, ...]
+    # One for each result of the node; None where nothing uses it.
+    results: tuple[Node | None, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(view.base for view in self.views)
+
+    @property
+    def outputs(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.results if node is not None)
+
+    @property
+    def label(self) -> str:
+        extras = [name for name in ("bias", "residual", "relu") if self.node.attrs.get(name)]
+        return "+".join([self.node.op, *extras])
+
+
+Step = KernelStep | LibraryStep
+
+
+class Place(NamedTuple):
+    """A byte offset from one of the plan's words."""
+
+    word: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps in order, and where each value lives.
+
+    A call supplies a list of 64-bit words: an address for each of `tensors` (graph inputs and
+    constants), the bits of each of `scalars`, an address for each of `fresh` (the results that it
+    allocates), and the address of the arena, which holds everything in between.
+    """
+
+    steps: tuple[Step, ...]
+    tensors: tuple[Node, ...]
+    scalars: tuple[Node, ...]
+    fresh: tuple[Node, ...]
+    arena_bytes: int
+    places: dict[Node, Place]
+    # For each output of the graph, the word that holds it.
+    results: tuple[int, ...]
+
+    @property
+    def arena_word(self) -> int:
+        return len(self.tensors) + len(self.scalars) + len(self.fresh)

@@ -1,0 +1,122 @@
+"""Chooses the roots: the nodes that are computed once. All others are inlined where used.
+
+A root is not always written to memory. If the fuser puts all of its users in its own kernel, it
+lives in a register.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tenport.compiler import expr as E
+from tenport.compiler.lower import Lowering
+from tenport.compiler.patterns import past_reshapes
+from tenport.compiler.plan import Target, View
+from tenport.graph import Graph, Node
+from tenport.ops.primitives import PRIMITIVES
+
+# With several users, a node is computed again in each while it stays within both of these: its
+# cost, and the bytes that it reads over the bytes that it would take. This is what keeps a
+# training step from saving f32 intermediates for the backward pass.
+_RECOMPUTE_COST = 32
+_RECOMPUTE_READS = 1.25
+# A node that is broadcast to this many elements is computed once, unless it is this cheap.
+_REPEATED_SIZE = 1 << 14
+_REPEATED_COST = 6
+# Bounds on any inlined expression.
+_MAX_COST = 160
+_MAX_DEPTH = 48
+_MAX_READS = 24
+
+
+def is_buffer(node: Node) -> bool:
+    """Whether the node is in memory whatever the fuser does."""
+    return node.op in ("input", "constant", "part") or PRIMITIVES[node.op].kind == "library"
+
+
+@dataclass
+class _Inlined:
+    cost: int = 0
+    depth: int = 0
+    reads: dict[Node, int] = field(default_factory=dict)
+
+
+def choose_roots(graph: Graph, target: Target) -> tuple[set[Node], dict[Node, tuple[View, ...]]]:
+    """The roots, and how each library node reads its inputs."""
+    views = {
+        node: tuple(_operand(node, i, target) for i in range(len(node.inputs)))
+        for node in graph.nodes
+        if PRIMITIVES[node.op].kind == "library"
+    }
+    needed = [*map(past_reshapes, graph.outputs), *(v.base for vs in views.values() for v in vs)]
+    roots = {node for node in needed if not is_buffer(node)}
+    users, repeated = _usage(graph, roots)
+
+    inlined: dict[Node, _Inlined] = {}
+    for node in graph.nodes:
+        primitive = PRIMITIVES[node.op]
+        if not is_buffer(node) and node not in roots:
+            mine = _Inlined(primitive.cost)
+            for part in (inlined[x] for x in node.inputs if not x.weak):
+                mine.cost += part.cost
+                mine.depth = max(mine.depth, part.depth + 1)
+                for source, count in part.reads.items():
+                    count = min(count, node.size * source.dtype.size)
+                    mine.reads[source] = max(count, mine.reads.get(source, 0))
+            shared = users[node] > 1 and (
+                mine.cost > _RECOMPUTE_COST
+                or sum(mine.reads.values()) > _RECOMPUTE_READS * max(node.nbytes, 64)
+            )
+            wasteful = shared or (node in repeated and mine.cost > _REPEATED_COST)
+            too_big = mine.cost > _MAX_COST or mine.depth > _MAX_DEPTH
+            too_big = too_big or len(mine.reads) > _MAX_READS
+            if not (primitive.kind == "reduce" or too_big or (wasteful and primitive.cost)):
+                inlined[node] = mine
+                continue
+            roots.add(node)
+        inlined[node] = _Inlined(reads={node: node.nbytes})
+    return roots, views
+
+
+def _usage(graph: Graph, roots: set[Node]) -> tuple[Counter[Node], set[Node]]:
+    """How many nodes use each node, seen through views, and which are read many times over."""
+    users: Counter[Node] = Counter()
+    repeated: set[Node] = set()
+    for node in reversed(graph.nodes):
+        kind = PRIMITIVES[node.op].kind
+        passes = kind == "view" and node not in roots
+        for x in set(node.inputs):
+            users[x] += users[node] if passes else 1
+            grows = kind in ("view", "mix") and node.size >= max(_REPEATED_SIZE, 2 * x.size)
+            if grows or (passes and node in repeated):
+                repeated.add(x)
+    return users, repeated
+
+
+def _operand(node: Node, position: int, target: Target) -> View:
+    x = node.inputs[position]
+    view = strided_view(x)
+    if view is not None and target.reads(node, position, view):
+        return view
+    return dense_view(past_reshapes(x), x.shape)
+
+
+def dense_view(base: Node, shape: tuple[int, ...]) -> View:
+    strides = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * shape[axis + 1]
+    return View(base, 0, shape, tuple(strides))
+
+
+def strided_view(x: Node) -> View | None:
+    """`x` as an offset and strides into the node under its chain of views, if it is that regular."""
+    axes = tuple(E.var(f"d{axis}", size) for axis, size in enumerate(x.shape))
+    base, at, lowering = x, axes, Lowering(lambda node: node.op != "literal")
+    while PRIMITIVES[base.op].kind == "view":
+        source = lowering.source_of(base, at)
+        assert source is not None
+        base, at = base.inputs[0], source
+    terms, offset = E.terms_of(E.flatten(at, base.shape))
+    regular = all(atom.op == "var" and weight > 0 for atom, weight in terms.items())
+    if not regular or base.op in ("number", "scalar"):
+        return None
+    return View(base, offset, x.shape, tuple(terms.get(axis, 0) for axis in axes))

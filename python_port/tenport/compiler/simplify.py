@@ -1,0 +1,145 @@
+"""Inlines calls, merges common subexpressions and applies identities that change no value."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+
+from tenport import limits
+from tenport.dtypes import f32
+from tenport.errors import too_large
+from tenport.graph import Graph, Node, reachable
+from tenport.ops.build import cast, full, literal
+from tenport.ops.primitives import PRIMITIVES
+
+# These only steer differentiation, which is over by now.
+_MARKERS = frozenset({"detach", "watch"})
+_ON_INTEGERS: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "min": min,
+    "max": max,
+    "cast": int,
+}
+
+Value = Node | list[Node]
+
+
+def simplify(graph: Graph) -> Graph:
+    copier = _Copier()
+    return Graph(graph.inputs, copier.copy(graph.nodes, {x: x for x in graph.inputs}, graph.outputs))
+
+
+def expand(graph: Graph, keeps: Callable[[Node], bool]) -> Graph:
+    """Replaces each library node that the device has no kernel for by its definition.
+
+    Expansions share nothing with each other. If they did, attention's gradient would reuse the
+    forward pass's scores, and keep them all in memory.
+    """
+
+    def wanted(node: Node) -> bool:
+        return PRIMITIVES[node.op].expand is not None and not keeps(node)
+
+    while any(map(wanted, graph.nodes)):
+        new: dict[Node, Value] = {}
+        for node in graph.nodes:
+            if not node.inputs:
+                new[node] = node
+            elif node.op == "part" and isinstance(parts := new[node.inputs[0]], list):
+                new[node] = parts[node.attrs["index"]]
+            else:
+                copy = node.with_inputs([_single(new[x]) for x in node.inputs])
+                new[node] = _Copier().define(copy) if wanted(node) else copy
+        graph = Graph(graph.inputs, [_single(new[x]) for x in graph.outputs])
+    return graph
+
+
+def _single(value: Value) -> Node:
+    assert isinstance(value, Node)
+    return value
+
+
+class _Copier:
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, Node] = {}
+
+    def copy(
+        self, nodes: Sequence[Node], bound: dict[Node, Node], outputs: Sequence[Node]
+    ) -> list[Node]:
+        new: dict[Node, Value] = dict(bound)
+        for node in nodes:
+            if node in new:
+                continue
+            if node.op == "part" and isinstance(parts := new[node.inputs[0]], list):
+                new[node] = parts[node.attrs["index"]]
+                continue
+            inputs = [_single(new[x]) for x in node.inputs]
+            if node.op == "call":
+                body = node.attrs["graph"]
+                new[node] = self.copy(body.nodes, dict(zip(body.inputs, inputs)), body.outputs)
+            elif PRIMITIVES[node.op].kind == "inline":
+                new[node] = self.define(node.with_inputs(inputs))
+            else:
+                new[node] = self._add(node, inputs)
+        if len(self._seen) > limits.GRAPH_NODES:
+            raise too_large(f"the graph is past the limit of {limits.GRAPH_NODES} nodes")
+        return [_single(new[x]) for x in outputs]
+
+    def define(self, node: Node) -> Value:
+        """The node's expansion, on its own inputs."""
+        definition = PRIMITIVES[node.op].expand
+        assert definition is not None
+        results = self._adopt(definition(node), node.inputs)
+        return results if node.parts else results[0]
+
+    def _adopt(self, outputs: Sequence[Node], known: Sequence[Node]) -> list[Node]:
+        return self.copy(reachable(outputs, known), {x: x for x in known}, outputs)
+
+    def _add(self, node: Node, inputs: list[Node]) -> Node:
+        op = node.op
+        if op in _MARKERS:
+            return inputs[0]
+        if op == "scalar" and inputs[0].op == "literal":
+            return self._add(cast(inputs[0], node.dtype), [])
+        if 0 in node.shape and (op != "broadcast" or uniform_value(inputs[0]) is None):
+            return self._adopt([full(node.shape, 0, node.dtype)], ())[0]
+        if inputs and (simpler := self._rewrite(node, inputs)) is not None:
+            return simpler
+        if op == "literal":
+            detail: Hashable = (repr(node.attrs["value"]), node.weak)
+        elif op == "constant":
+            detail = id(node.attrs["data"])
+        else:
+            detail = tuple(node.attrs.items())
+        key = (op, *inputs, node.shape, node.dtype, detail)
+        found = self._seen.get(key)
+        if found is None:
+            found = self._seen[key] = node.with_inputs(inputs)
+        return found
+
+    def _rewrite(self, node: Node, inputs: list[Node]) -> Node | None:
+        op, x = node.op, inputs[0]
+        if op == "reshape":
+            if x.shape == node.shape:
+                return x
+            return self._add(node, [x.inputs[0]]) if x.op == "reshape" else None
+        if op == "reverse":
+            return None if node.attrs["axes"] else x
+        if op == "cast" and x.op == "cast" and x.dtype is f32 and node.dtype.is_half:
+            return x.inputs[0] if x.inputs[0].dtype is node.dtype else None
+        if op == "multiply":
+            for factor, other in (inputs, inputs[::-1]):
+                if uniform_value(factor) == 1:
+                    return other
+        whole = all(i.op == "literal" and not i.dtype.is_float for i in inputs)
+        if whole and op in _ON_INTEGERS and not node.dtype.is_float:
+            value = _ON_INTEGERS[op](*(i.attrs["value"] for i in inputs))
+            if node.dtype.lowest <= value <= node.dtype.highest:
+                return self._add(literal(value, node.dtype), [])
+        return None
+
+
+def uniform_value(node: Node) -> float | None:
+    """The value of every element, if the node is one literal repeated."""
+    while node.op in ("broadcast", "reshape"):
+        node = node.inputs[0]
+    return node.attrs["value"] if node.op == "literal" else None

@@ -1,0 +1,12 @@
+"""Requests and their replies, one file a family. Importing this package registers them all."""
+
+from tenport.handlers import (  # noqa: F401
+    autograd,
+    device,
+    files,
+    functions,
+    pipeline,
+    plugins,
+    tensor,
+    transfer,
+)

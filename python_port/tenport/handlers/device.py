@@ -1,0 +1,71 @@
+"""The handshake, devices and memory."""
+
+import gc
+import os
+import platform
+from typing import Any
+
+import tenport
+from tenport import limits
+from tenport.errors import unsupported
+from tenport.handlers.registry import request
+from tenport.handlers.session import Session
+from tenport.wire import frames
+
+
+@request
+def hello(session: Session, protocol: int, collects: bool) -> Any:
+    if protocol != frames.VERSION:
+        raise unsupported(f"the client speaks protocol {protocol}, this server {frames.VERSION}")
+    session.client_collects = collects
+    return info(session)
+
+
+@request
+def info(session: Session) -> Any:
+    return {
+        "protocol": frames.VERSION,
+        "version": tenport.__version__,
+        "python": platform.python_version(),
+        "os_pid": os.getpid(),
+        "devices": session.devices.names(),
+        "limits": limits.as_map(),
+    }
+
+
+@request
+def devices(session: Session) -> Any:
+    return [backend.info() for backend in session.devices.available()]
+
+
+@request
+def device_info(session: Session, device: str) -> Any:
+    return session.devices.get(device).info()
+
+
+@request
+def synchronize(session: Session, device: str) -> None:
+    session.devices.get(device).synchronize()
+
+
+@request
+def memory(session: Session) -> Any:
+    return {
+        "live_handles": len(session.handles),
+        "live_bytes": session.live_bytes,
+        "pooled_bytes": sum(backend.pooled_bytes() for backend in session.devices.opened()),
+        "peak_bytes": session.peak_bytes,
+    }
+
+
+@request
+def trim(session: Session) -> None:
+    gc.collect()
+    for backend in session.devices.opened():
+        backend.trim()
+    session.peak_bytes = session.live_bytes
+
+
+@request
+def collected(_session: Session) -> None:
+    """The answer to a `pressure` event. The server looks for it in its queue."""

@@ -1,0 +1,135 @@
+"""What one client has on the server: its handles, and the caches that serve them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+from tenport.backends import Devices
+from tenport.backends.base import Backend
+from tenport.errors import TenportError, invalid, show
+from tenport.lru import Lru
+from tenport.runtime.function import Function
+from tenport.runtime.history import History
+from tenport.runtime.values import Operand, Tensor, TensorType
+
+T = TypeVar("T")
+
+
+class Failed(NamedTuple):
+    """Stands for a result that a request with no reply could not make."""
+
+    code: str
+    message: str
+    nbytes: int = 0
+
+
+class Buffer:
+    """A mutable slot. Writing replaces the data, so a tensor that shares the old data keeps it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.type: TensorType = tensor.type
+        self.data = tensor.data
+        self.nbytes = tensor.nbytes
+
+
+class Stream(NamedTuple):
+    """A reply that is raw bytes, in pieces."""
+
+    size: int
+    pieces: Iterator[memoryview]
+
+
+class Later:
+    """A reply that is sent when `subscribe`'s callback is called, with an error or None."""
+
+    def __init__(self, subscribe: Callable[[Callable[[TenportError | None], None]], None]) -> None:
+        self.subscribe = subscribe
+
+
+class Session:
+    # Puts a command at the end of the server's queue.
+    schedule: Callable[[Any], None]
+
+    def __init__(self) -> None:
+        self.devices = Devices()
+        self.history = History()
+        self.plugins: Mapping[str, ModuleType] = {}
+        # Eager ops and pipeline stages, by their name, options and operand types.
+        self.functions: Lru[Function] = Lru(1024)
+        self.handles: dict[int, Any] = {}
+        self.live_bytes = 0
+        self.peak_bytes = 0
+        self.client_collects = False
+
+    def get(self, handle: object, kind: type[T]) -> T:
+        if not isinstance(handle, int) or isinstance(handle, bool):
+            raise invalid(f"a handle must be an integer, got {show(handle)}")
+        value = self.handles.get(handle)
+        if value is None:
+            raise TenportError("freed", f"handle {handle} was freed, or never existed")
+        if isinstance(value, Failed):
+            raise Inherited(value.code, value.message)
+        if isinstance(value, kind):
+            return value
+        have, want = (k.__name__.lower() for k in (type(value), kind))
+        raise invalid(f"handle {handle} is a {have}, where a {want} is needed")
+
+    def concrete(self, handle: object) -> Tensor:
+        """A tensor with data. A traced one has data if it depends on no argument."""
+        if isinstance(handle, int) and isinstance(buffer := self.handles.get(handle), Buffer):
+            return Tensor(buffer.type, buffer.data)
+        tensor = self.get(handle, Tensor)
+        if tensor.data is None and tensor.node is not None:
+            return self.history.evaluate([tensor.node], tensor.type.backend)[0]
+        return tensor
+
+    def operand(self, item: object) -> Operand:
+        """A handle, or a number wrapped in an array."""
+        if type(item) is tuple and len(item) == 1 and type(item[0]) in (int, float):
+            number: float = item[0]
+            return number
+        if type(item) is not int:
+            raise invalid(f"an operand must be a handle or [number], got {show(item)}")
+        return self.get(item, Tensor)
+
+    def put(self, first: int, values: Sequence[Any]) -> None:
+        handles = self.handles
+        ids = range(first, first + len(values))
+        if first < 0 or not handles.keys().isdisjoint(ids):
+            raise invalid(f"handles from {first} are in use, or negative")
+        for handle, value in zip(ids, values):
+            handles[handle] = value
+            self.live_bytes += value.nbytes
+        if self.live_bytes > self.peak_bytes:
+            self.peak_bytes = self.live_bytes
+
+    def give(self, first: int, tensors: Sequence[Tensor]) -> list[list[Any]]:
+        """Stores new tensors, and describes them for the reply."""
+        self.put(first, tensors)
+        return [tensor.type.on_wire() for tensor in tensors]
+
+    def drop(self, handles: Iterable[int]) -> None:
+        pop = self.handles.pop
+        for handle in handles:
+            if (value := pop(handle, None)) is not None:
+                self.live_bytes -= value.nbytes
+
+    def note_working_memory(self, size: int) -> None:
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes + size)
+
+
+class Inherited(TenportError):
+    """An earlier request's failure, which keeps that request's name."""
+
+    def within(self, name: str) -> TenportError:
+        return self
+
+
+def one_device(types: Iterable[TensorType]) -> Backend | None:
+    first = None
+    for type_ in types:
+        first = first or type_
+        if type_.backend is not first.backend:
+            message = f"{first} and {type_} are on different devices; move one with to/2"
+            raise TenportError("device_mismatch", message)
+    return first.backend if first else None

@@ -1,0 +1,195 @@
+"""Eager ops, and the ends of handles' lives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tenport import limits
+from tenport.backends.base import Backend
+from tenport.dtypes import f64, s64
+from tenport.errors import invalid, show
+from tenport.graph import Graph, Node, number, placeholder, trace
+from tenport.handlers.registry import Items, Map, request
+from tenport.handlers.session import Buffer, Session, one_device
+from tenport.ops import build, layout
+from tenport.ops.table import lookup
+from tenport.runtime import history
+from tenport.runtime.function import Function
+from tenport.runtime.values import Operand, Tensor, TensorType, tensor_type
+
+# An operand's part in a signature: a tensor's type, `int`, `float`, or None for one left out.
+Kind = TensorType | type | None
+
+
+def placeholder_of(kind: Kind) -> Node | None:
+    if isinstance(kind, TensorType):
+        return placeholder(kind.shape, kind.dtype)
+    return None if kind is None else number(kind is float)
+
+
+def kind_of(operand: Operand) -> Kind:
+    if not isinstance(operand, Tensor):
+        return type(operand)
+    if operand.node is not None and operand.node.weak:
+        return float if operand.type.dtype.is_float else int
+    return operand.type
+
+
+@request
+def op(
+    session: Session,
+    first: int,
+    count: int,
+    name: str,
+    params: Map,
+    operands: Items,
+    device: str | None,
+    traced: bool,
+) -> Any:
+    # This is the hottest path in the server, so plain tensors skip the general route.
+    handles, plain = session.handles, not traced
+    kinds: list[Kind] = []
+    arguments = []
+    for item in operands:
+        x = handles.get(item) if type(item) is int else None
+        if type(x) is Tensor and x.node is None:
+            kinds.append(x.type)
+            arguments.append(x.data)
+        elif item is None:
+            kinds.append(None)
+        else:
+            x = session.operand(item)
+            plain = plain and type(x) is not Tensor
+            kinds.append(kind_of(x))
+            arguments.append(x)
+
+    key = (name, device, count, *params.items(), *kinds)
+    try:
+        function = session.functions.get(key)
+    except TypeError:
+        raise invalid(f"options hold numbers, strings and arrays, got {show(params)}") from None
+    if function is None:
+        function = _build(session, name, params, kinds, device, count)
+        session.functions.put(key, function)
+
+    if plain:
+        results = function.wrap(function.executable.run(arguments))
+    else:
+        given = [session.operand(item) for item in operands if item is not None]
+        results = function.apply(given, traced)
+    session.put(first, results)
+    return function.described, function.is_checked
+
+
+def _build(
+    session: Session, name: str, params: Map, kinds: Sequence[Kind], device: str | None, count: int
+) -> Function:
+    definition = lookup(name)
+    if count != definition.results:
+        raise invalid(f"gives {definition.results} results, but {count} handles were named")
+    types = [kind for kind in kinds if isinstance(kind, TensorType)]
+    backend = one_device(types)
+    if backend is None:
+        backend = session.devices.get(device or "cpu")
+    elif device is not None and session.devices.get(device) is not backend:
+        one_device([types[0], types[0]._replace(backend=session.devices.get(device))])
+    inputs = [placeholder_of(kind) for kind in kinds]
+    outputs = definition.build(inputs, params)
+    return Function(Graph([x for x in inputs if x is not None], outputs), backend)
+
+
+@request
+def move(session: Session, first: int, handle: int, device: str) -> Any:
+    source, target = session.get(handle, Tensor), session.devices.get(device)
+    if target is source.type.backend:
+        return session.give(first, [Tensor(source.type, source.data, source.node)])
+    if source.data is None:
+        raise invalid("a compiled function runs on one device; move the tensor before the call")
+    return session.give(first, [history.moved(source, _copied(source, target))])
+
+
+def _copied(source: Tensor, target: Backend) -> Tensor:
+    shape, dtype, backend, size = source.type
+    data, at = target.allocate(shape, dtype), 0
+    for piece in backend.read(source.data, size, limits.CHUNK_BYTES):
+        target.write(data, at, piece)
+        at += len(piece)
+    return Tensor(tensor_type(shape, dtype, target), data)
+
+
+@request
+def snapshot(session: Session, first: int, buffer: int) -> Any:
+    source = session.get(buffer, Buffer)
+    return session.give(first, [Tensor(source.type, source.data)])
+
+
+@request
+def describe(session: Session, handle: int) -> Any:
+    value = session.get(handle, object)
+    if not isinstance(value, Tensor | Buffer):
+        raise invalid(f"handle {handle} is neither a tensor nor a buffer")
+    return value.type.on_wire()
+
+
+@request
+def summary(session: Session, handle: int, samples: int) -> Any:
+    tensor = session.concrete(handle)
+    shape, dtype, backend, _ = tensor.type
+    if not 0 <= samples <= limits.CHUNK_BYTES // 8:
+        raise invalid(f"samples must be from 0 to {limits.CHUNK_BYTES // 8}, got {samples}")
+
+    def make() -> Function:
+        return Function(trace(lambda xs: _statistics(xs[0], samples), [placeholder(shape, dtype)]), backend)
+
+    function = session.functions.fetch(("summary", samples, tensor.type), make)
+    results = function.wrap(function.executable.run([tensor.data]))
+    (low,), (high,), (total,), (finite,), sample = map(_values, results)
+    found = {"min": low, "max": high, "mean": total / (finite or 1)}
+    size = tensor.type.nbytes // dtype.size
+    return {k: v if finite else None for k, v in found.items()} | {
+        "non_finite": size - finite,
+        "sample": sample,
+    }
+
+
+def _statistics(x: Node, samples: int) -> list[Node]:
+    x = layout.flatten(x)
+    ok = build.compare("less", build.unary("abs", build.widen(x)), np.inf)
+    ends = [
+        build.fold(name, build.where(ok, x, build.identity(name, x.dtype)), (0,))
+        for name in ("min", "max")
+    ]
+    total = build.fold("sum", build.where(ok, build.cast(x, f64), 0), (0,))
+    step = max(1, x.size // max(samples, 1))
+    sample = layout.cut_axis(x, 0, 0, min(x.size, samples * step), step)
+    return [*ends, total, build.fold("sum", build.cast(ok, s64), (0,)), sample]
+
+
+def _values(tensor: Tensor) -> list[Any]:
+    _, dtype, backend, size = tensor.type
+    raw = b"".join(map(bytes, backend.read(tensor.data, size, limits.CHUNK_BYTES)))
+    values: list[Any] = np.frombuffer(raw, dtype.numpy).tolist()
+    return values
+
+
+def _ids(handles: Items) -> Items:
+    if not all(type(handle) is int for handle in handles):
+        raise invalid(f"handles must be integers, got {show(handles)}")
+    return handles
+
+
+@request
+def free(session: Session, handles: Items) -> None:
+    found = list(map(session.handles.get, _ids(handles)))
+    for value in found:
+        if isinstance(value, Buffer):
+            value.data = None
+    session.drop(handles)
+    if None in found:
+        session.get(handles[found.index(None)], object)
+
+
+@request
+def release(session: Session, handles: Items) -> None:
+    session.drop(_ids(handles))

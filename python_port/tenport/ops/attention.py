@@ -1,0 +1,200 @@
+"""Attention. Its definition works through the queries in chunks, so no score matrix is whole.
+
+The `attention` node takes q `[batch, tokens, heads, dim]`, k and v `[batch, keys, kv_heads, dim]`
+and perhaps a bias that broadcasts to `[batch, heads, tokens, keys]`. It gives the output and the
+log of each row's total weight, from which `attention_gradient` rebuilds the probabilities.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+from tenport import dtypes
+from tenport.errors import TenportError, invalid, mismatch
+from tenport.graph import Node, parts_of, several
+from tenport.ops.build import (
+    add,
+    cast,
+    common_dtype,
+    common_shape,
+    compare,
+    count_along,
+    detached,
+    div,
+    expand,
+    fold,
+    full,
+    mul,
+    permute,
+    reshape_to,
+    sub,
+    unary,
+    where,
+    widen,
+)
+from tenport.ops.layout import concatenate, cut_axis
+from tenport.ops.primitives import PRIMITIVES, Cotangents, Primitive
+from tenport.ops.products import flip, product
+from tenport.ops.table import example, op
+
+# How many scores one chunk holds, unless that leaves it fewer queries than a product needs.
+CHUNK_SCORES = 1 << 24
+CHUNK_QUERIES = 32
+
+_TOKENS = [[1.0, 0.0], [0.0, 1.0]]
+
+
+@op(example(_TOKENS, _TOKENS, _TOKENS, causal=True), module="NN")
+def attention(
+    q: Node,
+    k: Node,
+    v: Node,
+    *,
+    heads: int = 1,
+    kv_heads: int | None = None,
+    causal: bool = False,
+    mask: Node | None = None,
+    scale: float | None = None,
+) -> Node:
+    """Scaled dot-product attention on `[..., tokens, heads * head_dim]`.
+
+    `k` and `v` have `kv_heads` heads (by default `heads`), each shared by a run of query heads.
+    `scale` is `1 / sqrt(head_dim)` by default. With `causal`, a query sees no later key; where
+    there are more keys than queries, the last query lines up with the last key.
+
+    An integer `mask` is not zero where a key may be seen, and a float `mask` is added to the
+    scores. It broadcasts to `[..., heads, queries, keys]`, so a padding mask has the shape
+    `[batch, 1, 1, keys]`. A query that sees no key gives zeros.
+    """
+    kv_heads = heads if kv_heads is None else kv_heads
+    shapes = f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
+    if heads < 1 or kv_heads < 1 or heads % kv_heads:
+        raise invalid(f"heads ({heads}) must be a positive multiple of kv_heads ({kv_heads})")
+    if min(q.rank, k.rank, v.rank) < 2 or k.shape[-2] != v.shape[-2]:
+        raise mismatch(f"{shapes} must be [..., tokens, width], with as many values as keys")
+    dim = q.shape[-1] // heads
+    if not dim or q.shape[-1] % heads or k.shape[-1] != dim * kv_heads or v.shape[-1] % kv_heads:
+        raise mismatch(f"the widths of {shapes} do not split into {heads} and {kv_heads} heads")
+
+    lead = common_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    batch, tokens, keys = math.prod(lead), q.shape[-2], k.shape[-2]
+    dtype = dtypes.floating(common_dtype(q, k, v))
+    inputs = [
+        reshape_to(
+            expand(cast(x, dtype), lead + x.shape[-2:]),
+            (batch, x.shape[-2], count, x.shape[-1] // count),
+        )
+        for x, count in ((q, heads), (k, kv_heads), (v, kv_heads))
+    ]
+    if mask is not None:
+        inputs.append(_bias(mask, (*lead, heads, tokens, keys), dtype))
+    out = (batch, tokens, heads, inputs[2].shape[-1])
+    shape = (*lead, tokens, heads * out[-1])
+    if q.size == 0 or v.size == 0:
+        return full(shape, 0, dtype)
+    attrs = {"causal": causal, "scale": dim**-0.5 if scale is None else float(scale)}
+    types = [(out, dtype), ((batch, heads, tokens, 1), dtypes.accumulator(dtype))]
+    return reshape_to(several("attention", inputs, types, attrs)[0], shape)
+
+
+def _bias(mask: Node, scores: tuple[int, ...], dtype: dtypes.DType) -> Node:
+    try:
+        expand(mask, scores)
+    except TenportError:
+        raise mismatch(
+            f"mask {list(mask.shape)} must broadcast to [..., heads, queries, keys],"
+            f" which is {list(scores)}"
+        ) from None
+    bias = cast(mask if mask.dtype.is_float else where(mask, 0.0, -math.inf), dtype)
+    *lead, heads, tokens, _ = (1,) * (len(scores) - mask.rank) + mask.shape
+    lead = list(scores[:-3]) if math.prod(lead) > 1 else lead
+    rest = (heads, tokens, scores[-1])
+    return reshape_to(expand(bias, (*lead, *rest)), (math.prod(lead), *rest))
+
+
+class _Chunks:
+    """The operands of an attention node, laid out for products, and its scores by chunk."""
+
+    def __init__(self, node: Node, operands: tuple[Node, ...]) -> None:
+        self.q, self.k, self.v = (permute(widen(x), (0, 2, 1, 3)) for x in operands[:3])
+        self.bias = widen(operands[3]) if len(operands) > 3 else None
+        self.causal, self.scale = node.attrs["causal"], node.attrs["scale"]
+        self.batch, self.heads, self.tokens, _ = self.q.shape
+        _, self.kv_heads, self.keys, _ = self.k.shape
+
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        step = max(CHUNK_SCORES // (self.batch * self.heads * self.keys), CHUNK_QUERIES)
+        for start in range(0, self.tokens, step):
+            yield start, min(step, self.tokens - start)
+
+    def grouped(self, x: Node) -> Node:
+        """Query heads that share a key head become more rows of one product."""
+        rows = x.shape[2] * self.heads // self.kv_heads
+        return reshape_to(x, (self.batch, self.kv_heads, rows, x.shape[3]))
+
+    def times(self, x: Node, other: Node) -> Node:
+        return reshape_to(product(self.grouped(x), other), (*x.shape[:3], other.shape[3]))
+
+    def scores(self, start: int, count: int) -> Node:
+        scores = mul(self.times(cut_axis(self.q, 2, start, count), flip(self.k)), self.scale)
+        if self.bias is not None:
+            whole = self.bias.shape[2] == 1
+            scores = add(scores, self.bias if whole else cut_axis(self.bias, 2, start, count))
+        if self.causal:
+            shape = (count, self.keys)
+            last = add(count_along(shape, 0), start + self.keys - self.tokens)
+            scores = where(compare("less_equal", count_along(shape, 1), last), scores, -math.inf)
+        return scores
+
+
+def _tokens_first(pieces: list[Node], dtype: dtypes.DType) -> Node:
+    return cast(permute(concatenate(pieces, axis=2), (0, 2, 1, 3)), dtype)
+
+
+def _forward(node: Node) -> list[Node]:
+    chunks = _Chunks(node, node.inputs)
+    outputs, logs = [], []
+    for start, count in chunks.ranges():
+        scores = chunks.scores(start, count)
+        peak = detached(fold("max", scores, (3,), keep=True))
+        peak = where(compare("equal", peak, -math.inf), 0, peak)
+        weights = unary("exp", sub(scores, peak))
+        total = fold("sum", weights, (3,), keep=True)
+        total = where(compare("equal", total, 0), 1, total)
+        outputs.append(mul(chunks.times(weights, chunks.v), div(1, total)))
+        logs.append(add(peak, unary("log", total)))
+    return [_tokens_first(outputs, node.parts[0][1]), concatenate(logs, axis=2)]
+
+
+def _backward(node: Node) -> list[Node]:
+    out, logs, g, *operands = node.inputs
+    chunks = _Chunks(node, tuple(operands))
+    out, g = (permute(widen(x), (0, 2, 1, 3)) for x in (out, g))
+    expected = fold("sum", mul(out, g), (3,), keep=True)
+    dq: list[Node] = []
+    totals: list[Node] = []
+    for start, count in chunks.ranges():
+        q, rows, log, mean = (cut_axis(x, 2, start, count) for x in (chunks.q, g, logs, expected))
+        p = unary("exp", sub(chunks.scores(start, count), log))
+        ds = mul(mul(p, sub(chunks.times(rows, flip(chunks.v)), mean)), chunks.scale)
+        dq.append(chunks.times(ds, chunks.k))
+        shares = [
+            product(flip(chunks.grouped(a)), chunks.grouped(b)) for a, b in ((ds, q), (p, rows))
+        ]
+        totals = list(map(add, totals, shares)) if totals else shares
+    first = functools.partial(_tokens_first, dtype=operands[0].dtype)
+    return [first(dq), first(totals[:1]), first(totals[1:])]
+
+
+def _rule(node: Node, cotangents: Cotangents, wanted: tuple[bool, ...]) -> Cotangents | None:
+    g, through_logs = cotangents
+    if g is None or through_logs is not None or any(wanted[3:]):
+        return None
+    types = [(x.shape, x.dtype) for x in node.inputs[:3]]
+    return several("attention_gradient", (*parts_of(node), g, *node.inputs), types, node.attrs)
+
+
+PRIMITIVES["attention"] = Primitive("library", _rule, _forward)
+PRIMITIVES["attention_gradient"] = Primitive("library", None, _backward)

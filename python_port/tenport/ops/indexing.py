@@ -1,0 +1,177 @@
+"""Ops that read or write at positions held in tensors. Every index is checked on the device."""
+
+from __future__ import annotations
+
+import math
+
+from tenport import dtypes
+from tenport.errors import invalid, mismatch
+from tenport.graph import Node
+from tenport.ops.build import (
+    add,
+    axes_of,
+    axis_of,
+    binary,
+    cast,
+    checked,
+    common_dtype,
+    compare,
+    count_along,
+    full,
+    index_dtype,
+    move_axis,
+    mul,
+    need_integers,
+    permute,
+    reshape_to,
+    where,
+    zeros_like,
+)
+from tenport.ops.layout import cut_axis
+from tenport.ops.primitives import Cotangents, primitive
+from tenport.ops.table import Ints, example, op
+
+_MATRIX = [[1, 2], [3, 4]]
+
+
+def in_range(name: str, indices: Node, size: int, what: str) -> Node:
+    """`indices`, which fail the run unless they lie in 0..size-1."""
+    need_integers("the indices", indices)
+    if size == 0 and indices.size:
+        raise invalid(f"no index is in range for {what}")
+    indices = cast(indices, dtypes.s64) if indices.weak else indices
+    last = min(max(size - 1, 0), indices.dtype.highest)
+    ok = binary(
+        "bitwise_and", compare("less_equal", 0, indices), compare("less_equal", indices, last)
+    )
+    safe = checked(ok, indices, 0, f"{name}: index {{}} is out of range for {what}")
+    return cast(safe, index_dtype(size))
+
+
+def _on_axis(name: str, indices: Node, x: Node, axis: int) -> Node:
+    return in_range(name, indices, x.shape[axis], f"axis {axis} of shape {list(x.shape)}")
+
+
+def rows(x: Node, indices: Node) -> Node:
+    """The rows of `x` at `indices`, which must be in range."""
+    return Node("gather", (x, indices), indices.shape + x.shape[1:], x.dtype)
+
+
+def scatter(name: str, x: Node, indices: Node, updates: Node) -> Node:
+    """`x` with each row of `updates` folded into row `indices[i]` by `name`: sum or max."""
+    if updates.size == 0:
+        return x
+    wide = dtypes.accumulator(x.dtype)
+    flat = reshape_to(cast(updates, wide), (indices.size, *x.shape[1:]))
+    inputs = (cast(x, wide), reshape_to(indices, (indices.size,)), flat)
+    return cast(Node("scatter", inputs, x.shape, wide, {"fn": name}), x.dtype)
+
+
+@op(example(_MATRIX, [1, 1, 0], axis=1))
+def take(x: Node, indices: Node, *, axis: int = 0) -> Node:
+    """The entries at `indices` along `axis`, which the shape of `indices` replaces."""
+    axis = axis_of(x, axis)
+    found = rows(move_axis(x, axis, 0), _on_axis("take", indices, x, axis))
+    count = indices.rank
+    return permute(
+        found, [*range(count, count + axis), *range(count), *range(count + axis, found.rank)]
+    )
+
+
+def pick(x: Node, indices: Node, axis: int) -> Node:
+    """`take_along_axis` for indices that are known to be in range."""
+    dtype = index_dtype(x.size)
+    flat = full(indices.shape, 0, dtype)
+    for a, size in enumerate(x.shape):
+        place = cast(indices, dtype) if a == axis else count_along(indices.shape, a, dtype)
+        flat = add(mul(flat, size), place)
+    return rows(reshape_to(x, (x.size,)), flat)
+
+
+@op(example(_MATRIX, [[1], [0]], axis=1))
+def take_along_axis(x: Node, indices: Node, *, axis: int = 0) -> Node:
+    """For each element of `indices`, the element of `x` at that position along `axis`."""
+    axis = axis_of(x, axis)
+    others = [(n, m) for a, (n, m) in enumerate(zip(x.shape, indices.shape)) if a != axis]
+    if indices.rank != x.rank or any(n != m for n, m in others):
+        raise mismatch(
+            f"indices {list(indices.shape)} must match shape {list(x.shape)} outside axis {axis}"
+        )
+    return pick(x, _on_axis("take_along_axis", indices, x, axis), axis)
+
+
+def _by_coordinates(
+    name: str, x: Node, indices: Node, axes: Ints | None
+) -> tuple[Node, Node, list[int]]:
+    """`x` with the indexed axes merged in front, the row of each coordinate, and the axis order."""
+    if indices.rank == 0 or indices.shape[-1] > x.rank:
+        raise mismatch(
+            f"the last axis of indices {list(indices.shape)} must hold coordinates"
+            f" in shape {list(x.shape)}"
+        )
+    count = indices.shape[-1]
+    indexed = axes_of(x, range(count) if axes is None else axes)
+    if len(indexed) != count:
+        raise mismatch(f"indices {list(indices.shape)} need {count} axes, got {list(indexed)}")
+    total = math.prod(x.shape[a] for a in indexed)
+    flat = full(indices.shape[:-1], 0, index_dtype(total))
+    for column, axis in enumerate(indexed):
+        place = reshape_to(cut_axis(indices, -1, column, 1), flat.shape)
+        flat = add(mul(flat, x.shape[axis]), _on_axis(name, place, x, axis))
+    order = [*indexed, *(a for a in range(x.rank) if a not in indexed)]
+    moved = permute(x, order)
+    return reshape_to(moved, (total, *moved.shape[count:])), flat, order
+
+
+@op(example(_MATRIX, [[1, 0], [0, 1]]))
+def gather(x: Node, indices: Node, *, axes: Ints | None = None) -> Node:
+    """The entries at the coordinates in the last axis of `indices`.
+
+    The coordinates apply to `axes`; by default, to the first ones.
+    """
+    table, flat, _ = _by_coordinates("gather", x, indices, axes)
+    return rows(table, flat)
+
+
+def _write(name: str, x: Node, indices: Node, updates: Node, axes: Ints | None) -> Node:
+    dtype = common_dtype(x, updates)
+    table, flat, order = _by_coordinates(name, cast(x, dtype), indices, axes)
+    expected = flat.shape + table.shape[1:]
+    if updates.shape != expected:
+        raise mismatch(f"updates must have shape {list(expected)}, got {list(updates.shape)}")
+    flat = reshape_to(flat, (flat.size,))
+    updates = reshape_to(cast(updates, dtype), flat.shape + table.shape[1:])
+    if name == "indexed_add":
+        table = scatter("sum", table, flat, updates)
+    elif updates.size:
+        # Racing writes would let any duplicate win, so first find the last writer of each row.
+        turns = count_along(flat.shape, 0)
+        last = scatter("max", full(table.shape[:1], -1, turns.dtype), flat, turns)
+        written = reshape_to(compare("less", -1, last), last.shape + (1,) * (table.rank - 1))
+        table = where(written, rows(updates, binary("max", last, 0)), table)
+    moved = reshape_to(table, [x.shape[a] for a in order])
+    return permute(moved, [order.index(a) for a in range(x.rank)])
+
+
+@op(example([0, 0, 0], [[1], [1]], [5, 2]))
+def indexed_add(x: Node, indices: Node, updates: Node, *, axes: Ints | None = None) -> Node:
+    """Adds `updates` at the coordinates in `indices`, read as in `gather`."""
+    return _write("indexed_add", x, indices, updates, axes)
+
+
+@op(example([0, 0, 0], [[1], [1]], [5, 2]))
+def indexed_put(x: Node, indices: Node, updates: Node, *, axes: Ints | None = None) -> Node:
+    """Writes `updates` at the coordinates in `indices`. Of two at one place, the last wins."""
+    return _write("indexed_put", x, indices, updates, axes)
+
+
+@primitive("gather", "mix", cost=2)
+def _gather_rule(y: Node, g: Node) -> Cotangents:
+    x, indices = y.inputs
+    return [scatter("sum", zeros_like(x), indices, g)]
+
+
+@primitive("scatter", "library")
+def _scatter_rule(y: Node, g: Node) -> Cotangents:
+    # Only sums reach here: the scatter by max works on integers.
+    return [g, None, rows(g, y.inputs[1])]

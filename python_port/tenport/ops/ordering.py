@@ -1,0 +1,109 @@
+"""Ops that depend on the order along an axis: running totals and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tenport import dtypes
+from tenport.errors import invalid
+from tenport.graph import Node
+from tenport.ops import layout
+from tenport.ops.build import (
+    axis_of,
+    binary,
+    cast,
+    compare,
+    index_dtype,
+    move_axis,
+    unary,
+    where,
+)
+from tenport.ops.elementwise import bitcast, bitwise_not, is_nan
+from tenport.ops.indexing import pick
+from tenport.ops.primitives import PRIMITIVES, Cotangents, Primitive, primitive
+from tenport.ops.table import choice, example, op
+
+
+def _running_sum(x: Node) -> Node:
+    return unary("cumsum", x)
+
+
+def _by_doubling(name: str) -> Callable[[Node], Node]:
+    """A running `name` along the last axis, in log2(n) steps that each reach twice as far."""
+
+    def scan(x: Node) -> Node:
+        size, reach = x.shape[-1], 1
+        while reach < size:
+            earlier, later = (layout.cut_axis(x, -1, at, size - reach) for at in (0, reach))
+            head = layout.cut_axis(x, -1, 0, reach)
+            x = layout.concatenate([head, binary(name, earlier, later)], axis=-1)
+            reach *= 2
+        return x
+
+    return scan
+
+
+def _cumulative(name: str, noun: str, scan: Callable[[Node], Node]) -> Callable[..., Node]:
+    def function(x: Node, *, axis: int = 0, reverse: bool = False) -> Node:
+        axis = axis_of(x, axis)
+        line = cast(move_axis(x, axis, -1), dtypes.accumulator(x.dtype))
+        flipped = (-1,) if reverse else ()
+        line = layout.reverse(scan(layout.reverse(line, axes=flipped)), axes=flipped)
+        return move_axis(cast(line, x.dtype), -1, axis)
+
+    function.__doc__ = f"The running {noun} along `axis`; from the far end if `reverse`."
+    return op(example([2, 1, 3]), name=f"cumulative_{name}")(function)
+
+
+cumulative_sum = _cumulative("sum", "sum", _running_sum)
+cumulative_product = _cumulative("product", "product", _by_doubling("multiply"))
+_cumulative("max", "maximum", _by_doubling("max"))
+_cumulative("min", "minimum", _by_doubling("min"))
+
+
+@primitive("cumsum", "library")
+def _cumsum_rule(_y: Node, g: Node) -> Cotangents:
+    return [cumulative_sum(g, axis=-1, reverse=True)]
+
+
+def _sort_key(x: Node) -> Node:
+    """Integers in the same order as `x`, so that every library sorts NaN and -0.0 alike."""
+    x = cast(x, dtypes.accumulator(x.dtype))
+    if not x.dtype.is_float:
+        return x
+    signed = dtypes.BY_NAME[f"s{x.dtype.bits}"]
+    size = bitcast(unary("abs", x), signed)
+    key = where(compare("less", x, 0), unary("negate", size), size)
+    return where(is_nan(x), signed.highest, key)
+
+
+@op(example([3.0, 1.0, 2.0]))
+def argsort(x: Node, *, axis: int = 0, direction: str = "asc") -> Node:
+    """The positions that would sort `x` along `axis`. Ties keep their order, and NaN is largest.
+
+    `direction` is `:asc` or `:desc`.
+    """
+    axis = axis_of(x, axis)
+    key = _sort_key(move_axis(x, axis, -1))
+    if choice("direction", direction, "asc", "desc") == "desc":
+        key = bitwise_not(key)
+    return move_axis(Node("argsort", (key,), key.shape, index_dtype(key.shape[-1])), -1, axis)
+
+
+PRIMITIVES["argsort"] = Primitive("library", differentiable=False)
+
+
+@op(example([3.0, 1.0, 2.0], direction="desc"))
+def sort(x: Node, *, axis: int = 0, direction: str = "asc") -> Node:
+    """Sorts along `axis`, in the order of `argsort`."""
+    return pick(x, argsort(x, axis=axis, direction=direction), axis_of(x, axis))
+
+
+@op(example([3.0, 1.0, 2.0], k=2))
+def top_k(x: Node, *, k: int = 1) -> tuple[Node, Node]:
+    """The `k` largest values along the last axis, and their positions."""
+    order = argsort(x, axis=-1, direction="desc")
+    if not 0 <= k <= x.shape[-1]:
+        raise invalid(f"k is {k}, but the last axis of shape {list(x.shape)} has {x.shape[-1]}")
+    best = layout.cut_axis(order, -1, 0, k)
+    return pick(x, best, x.rank - 1), best

@@ -1,0 +1,1 @@
+"""Runs graphs on backends, and keeps the history that gradients are taken from."""

@@ -1,0 +1,74 @@
+"""A graph on a device. An eager op, a pipeline and a `jit` function are all one of these."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tenport import autodiff
+from tenport.backends.base import Backend, Data, Executable
+from tenport.compiler.constants import fold_constants
+from tenport.compiler.simplify import simplify
+from tenport.graph import Graph, call
+from tenport.runtime.values import Operand, Tensor, node_of, tensor_type
+
+
+def _has_checks(graph: Graph) -> bool:
+    if "checked" not in graph.memo:
+        graph.memo["checked"] = any(
+            node.op == "check" or (node.op == "call" and _has_checks(node.attrs["graph"]))
+            for node in graph.nodes
+        )
+    return bool(graph.memo["checked"])
+
+
+class Function:
+    def __init__(
+        self, graph: Graph, backend: Backend, donated: frozenset[int] = frozenset(), reused: bool = False
+    ) -> None:
+        """`reused` says that what depends on no argument is worth computing ahead of the calls."""
+        self.graph, self.backend, self.donated = graph, backend, donated
+        self._reused = reused
+        self.types = [tensor_type(node.shape, node.dtype, backend) for node in graph.outputs]
+        self.described = [type_.on_wire() for type_ in self.types]
+        # Whether some values of the operands, such as an index out of range, make a call fail.
+        self.is_checked = _has_checks(graph)
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        graph = simplify(self.graph)
+        if self._reused:
+            graph = fold_constants(graph, lambda g: self.backend.compile(g, frozenset()).run(()))
+        return self.backend.compile(graph, self.donated)
+
+    def apply(self, operands: Sequence[Operand], traced: bool = False) -> list[Tensor]:
+        """Calls the function on tensors in any state."""
+        if not traced and all(x.node is None for x in operands if isinstance(x, Tensor)):
+            return self.wrap(self.executable.run(self.arguments(operands, keep=False)))
+        if traced or any(x.data is None for x in operands if isinstance(x, Tensor)):
+            nodes = call(self.graph, [node_of(x, traced=True) for x in operands])
+            return [Tensor(type_, None, node) for type_, node in zip(self.types, nodes)]
+
+        results = self.wrap(self.executable.run(self.arguments(operands, keep=True)))
+        tracked = tuple(isinstance(x, Tensor) and x.node is not None for x in operands)
+        if any(flags := autodiff.influence(self.graph, tracked)):
+            nodes = call(self.graph, [node_of(x) for x in operands])
+            for result, node, is_tracked in zip(results, nodes, flags):
+                result.node = node if is_tracked else None
+        return results
+
+    def wrap(self, outputs: list[Data]) -> list[Tensor]:
+        return list(map(Tensor, self.types, outputs))
+
+    def arguments(self, operands: Sequence[Operand], keep: bool) -> list[Any]:
+        """Data to run on. A donated operand is copied if `keep`, or if anything else can see it.
+
+        Data is shared in many ways (views, buffers, history, plugins), and only its reference
+        count knows of them all.
+        """
+        found = [x.data if isinstance(x, Tensor) else x for x in operands]
+        for i in self.donated:
+            # One reference is the tensor's, one is this list's, and one is getrefcount's own.
+            shared = keep or sys.getrefcount(found[i]) > 3
+            found[i] = self.backend.exclusive(found[i], self.graph.inputs[i].nbytes, shared)
+        return found

@@ -1,0 +1,60 @@
+"""Tensors, as the server holds them."""
+
+import math
+from typing import Any, NamedTuple
+
+from tenport.backends.base import Backend, Data
+from tenport.dtypes import DType, Number
+from tenport.graph import Node, Shape, describe, weak_literal
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: DType
+    backend: Backend
+    nbytes: int
+
+    def on_wire(self) -> list[Any]:
+        return [self.shape, self.dtype.name, self.backend.name]
+
+    def __str__(self) -> str:
+        return f"{describe(self.shape, self.dtype)} on {self.backend.name}"
+
+
+def tensor_type(shape: Shape, dtype: DType, backend: Backend) -> TensorType:
+    return TensorType(shape, dtype, backend, math.prod(shape) * dtype.size)
+
+
+class Tensor:
+    """An immutable value, in one of three states.
+
+    Plain: it has data. Tracked: it also has a node, which says how it came from a parameter or a
+    watched tensor. Traced: it has only a node, and stands for a value inside a function.
+    """
+
+    __slots__ = ("data", "nbytes", "node", "type")
+
+    def __init__(self, type_: TensorType, data: Data | None, node: Node | None = None) -> None:
+        self.type = type_
+        self.data = data
+        self.node = node
+        self.nbytes = 0 if data is None else type_.nbytes
+
+
+Operand = Tensor | Number
+
+
+def constant(tensor: Tensor, **marks: object) -> Node:
+    return Node("constant", (), tensor.type.shape, tensor.type.dtype, {"data": tensor.data, **marks})
+
+
+def node_of(operand: Operand, traced: bool = False) -> Node:
+    if not isinstance(operand, Tensor):
+        return weak_literal(operand)
+    if operand.node is None:
+        return constant(operand)
+    if traced and operand.data is not None:
+        # A function that captures a tracked tensor takes it as a hidden argument.
+        node = operand.node
+        return Node("watch", (node,), node.shape, node.dtype, {"captured": operand})
+    return operand.node

@@ -1,0 +1,1 @@
+"""The protocol on bytes, with no I/O."""

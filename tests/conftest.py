@@ -1,0 +1,56 @@
+"""Every test that takes `client` runs through a real server, once for each way of computing."""
+
+from pathlib import Path
+
+import pytest
+
+from tenport.backends import Devices
+from tenport.client import Client
+
+PLUGIN = str(Path(__file__).parent / "plugins" / "sample.py")
+ENGINES = {
+    "cpu": ("cpu", {}),
+    "cpu-jit": ("cpu", {"TENPORT_CPU_JIT": "always"}),
+    "cuda": ("cuda", {}),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--graphs", type=int, default=60, help="how many random graphs to try")
+
+
+@pytest.fixture(scope="session", params=ENGINES)
+def engine(request):
+    device, env = ENGINES[request.param]
+    if device not in Devices().names():
+        pytest.skip(f"this machine has no {device} device")
+    return device, env
+
+
+@pytest.fixture(scope="session")
+def server(engine):
+    device, env = engine
+    with Client(device, [PLUGIN], env) as started:
+        yield started
+
+
+@pytest.fixture
+def client(server):
+    first = server.ids()
+    yield server
+    server.request("release", list(range(first, server.ids())))
+
+
+@pytest.fixture
+def fresh(engine):
+    """A server of the test's own."""
+    device, env = engine
+    with Client(device, [PLUGIN], env) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The unfused NumPy run."""
+    with Client(plugins=[PLUGIN], env={"TENPORT_CPU_JIT": "never"}) as started:
+        yield started
