@@ -36,7 +36,11 @@ defmodule Bench.Contestant do
     {times, state} = repeat(name, step, state, @seconds, [])
     {:ok, memory} = Tenport.memory()
     if mode == "profile\n", do: IO.puts(Tenport.profile(step, [state]))
-    IO.puts("@ #{Enum.at(Enum.sort(times), div(length(times), 2))} #{max(memory.peak_bytes, memory.live_bytes + memory.pooled_bytes)}")
+
+    IO.puts(
+      "@ #{Enum.at(Enum.sort(times), div(length(times), 2))} #{max(memory.peak_bytes, memory.live_bytes + memory.pooled_bytes)}"
+    )
+
     {step, state}
   end
 

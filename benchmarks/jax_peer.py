@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+
 from models import Tensors, Workload
 
 # f32 means f32 for everyone.
@@ -12,7 +13,9 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 
 class Library:
-    tanh, sigmoid, relu, silu = map(staticmethod, (jnp.tanh, jax.nn.sigmoid, jax.nn.relu, jax.nn.silu))
+    tanh, sigmoid, relu, silu = map(
+        staticmethod, (jnp.tanh, jax.nn.sigmoid, jax.nn.relu, jax.nn.silu)
+    )
     softmax, log_softmax = map(staticmethod, (jax.nn.softmax, jax.nn.log_softmax))
 
     def __init__(self, attention: str) -> None:
@@ -27,7 +30,9 @@ class Library:
 
     def rms_norm(self, x: Any, weight: Any) -> Any:
         wide = self.widen(x)
-        return (wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + 1e-6) * weight).astype(x.dtype)
+        return (wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + 1e-6) * weight).astype(
+            x.dtype
+        )
 
     def linear(self, x: Any, weight: Any, bias: Any) -> Any:
         return x @ weight + bias
@@ -39,7 +44,9 @@ class Library:
         return jnp.concatenate(parts, -1)
 
     def attention(self, q: Any, k: Any, v: Any, causal: bool) -> Any:
-        return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation=self._attention)
+        return jax.nn.dot_product_attention(
+            q, k, v, is_causal=causal, implementation=self._attention
+        )
 
     def conv(self, x: Any, kernel: Any, bias: Any) -> Any:
         return jax.lax.conv(x, kernel, (1, 1), [(1, 1), (1, 1)]) + bias[:, None, None]
@@ -54,7 +61,9 @@ class Library:
         return x.astype(jnp.float32)
 
 
-def prepare(workload: Workload, inputs: Tensors, device: str, attention: str) -> Callable[[], Tensors]:
+def prepare(
+    workload: Workload, inputs: Tensors, device: str, attention: str
+) -> Callable[[], Tensors]:
     """One call, waited for. `inputs` are NumPy arrays."""
     kind, _, index = device.partition(":")
     lib, fixed = Library(attention), jax.device_put(inputs, jax.devices(kind)[int(index or 0)])
@@ -89,6 +98,10 @@ def prepare(workload: Workload, inputs: Tensors, device: str, attention: str) ->
     def call() -> Tensors:
         nonlocal state
         results, state = step(state, fixed)
-        return {"loss": float(results["loss"])} if workload.kind == "sgd" else jax.block_until_ready(results)
+        return (
+            {"loss": float(results["loss"])}
+            if workload.kind == "sgd"
+            else jax.block_until_ready(results)
+        )
 
     return call

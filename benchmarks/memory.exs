@@ -15,7 +15,10 @@ run = fn title, count, state, step ->
       python = div(String.to_integer(String.trim(resident)), 1024)
       device = div(memory.live_bytes + memory.pooled_bytes, 2 ** 20)
       beam = div(:erlang.memory(:total), 2 ** 20)
-      IO.puts("  #{i}: #{memory.live_handles} handles, device #{device} MiB, Python #{python} MiB, BEAM #{beam} MiB")
+
+      IO.puts(
+        "  #{i}: #{memory.live_handles} handles, device #{device} MiB, Python #{python} MiB, BEAM #{beam} MiB"
+      )
     end
 
     state
@@ -33,7 +36,9 @@ step =
     Optim.update(optimizer, w, grad, state)
   end)
 
-run.("Compiled training steps", 20_000, {w, Optim.init(optimizer, w)}, fn pair, _ -> step.(pair) end)
+run.("Compiled training steps", 20_000, {w, Optim.init(optimizer, w)}, fn pair, _ ->
+  step.(pair)
+end)
 
 run.("Eager training steps", 20_000, Tensor.parameter(w), fn w, _ ->
   Tensor.backward(loss.(w))

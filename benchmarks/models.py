@@ -31,7 +31,10 @@ def blocks(depth: int, heads: int, causal: bool = False) -> Callable[[Any, Tenso
     def model(lib: Any, t: Tensors) -> Any:
         x = t["x"]
         for i in range(depth):
-            w = {n: (t[f"{i}.{n}_w"], t[f"{i}.{n}_b"]) for n in ("n1", "qkv", "out", "n2", "up", "down")}
+            w = {
+                n: (t[f"{i}.{n}_w"], t[f"{i}.{n}_b"])
+                for n in ("n1", "qkv", "out", "n2", "up", "down")
+            }
             q, k, v = lib.thirds(lib.linear(lib.layer_norm(x, *w["n1"]), *w["qkv"]))
             q, k, v = _heads(q, heads), _heads(k, heads), _heads(v, heads)
             attended = lib.attention(_rotated(lib, q, t), _rotated(lib, k, t), v, causal)

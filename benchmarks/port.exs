@@ -32,15 +32,25 @@ defmodule Bench.Port do
 
     echo = median(20_000, fn -> Port.command(port, "e") && reply.() end)
     waited = median(20_000, fn -> Tensor.to_binary(Tensor.add(x, x)) end)
-    IO.puts("One small op, read back: #{fixed(waited)} µs, #{fixed(waited / echo)}× the bare echo's #{fixed(echo)} µs")
 
-    chain = fn -> Tensor.to_binary(Enum.reduce(1..100_000, x, fn _, y -> Tensor.add(y, x) end)) end
+    IO.puts(
+      "One small op, read back: #{fixed(waited)} µs, #{fixed(waited / echo)}× the bare echo's #{fixed(echo)} µs"
+    )
+
+    chain = fn ->
+      Tensor.to_binary(Enum.reduce(1..100_000, x, fn _, y -> Tensor.add(y, x) end))
+    end
+
     IO.puts("Small ops with no reply: #{round(100_000 / median(5, chain) * 1000)}k a second")
 
     bytes = :rand.bytes(@bulk)
     chunks = for <<chunk::binary-size(@mebibyte) <- bytes>>, do: ["i", chunk]
     bare_in = median(9, fn -> Enum.each(chunks, &Port.command(port, &1)) && reply.() end)
-    bare_out = median(9, fn -> Port.command(port, "o") && IO.iodata_to_binary(for _ <- chunks, do: reply.()) end)
+
+    bare_out =
+      median(9, fn ->
+        Port.command(port, "o") && IO.iodata_to_binary(for _ <- chunks, do: reply.())
+      end)
 
     upload = fn -> Tensor.from_binary(bytes, [@bulk], :u8) end
     tensor = upload.()

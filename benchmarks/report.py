@@ -45,9 +45,13 @@ def chart(run: Run, path: str) -> None:
     ratios = {name: _speedup(row) or 0 for name, row in reversed(run["workloads"].items())}
     figure, axes = pyplot.subplots(figsize=(7, 0.36 * len(ratios) + 1), layout="constrained")
     colours = ["#5b3f9e" if ratio >= 1 else "#b0a8c4" for ratio in ratios.values()]
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.2f×", padding=3)
+    axes.bar_label(
+        axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.2f×", padding=3
+    )
     axes.axvline(1, color="#444", linewidth=1, linestyle="--")
-    axes.set_xlabel(f"Speed relative to the best peer (right of the line is faster), {run['hardware']}")
+    axes.set_xlabel(
+        f"Speed relative to the best peer (right of the line is faster), {run['hardware']}"
+    )
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)

@@ -1,4 +1,4 @@
-"""Times Tenport, from Elixir, beside PyTorch and JAX. Every result is checked before it is timed."""
+"""Times Tenport, from Elixir, beside PyTorch and JAX. Results are checked before timing."""
 
 import argparse
 import gc
@@ -15,17 +15,23 @@ from typing import Any
 
 # Empty caches, so that every first call compiles. These are read when the libraries load.
 CACHES = tempfile.TemporaryDirectory()
-for variable in ("TENPORT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):
+for variable in (
+    "TENPORT_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+):
     os.environ[variable] = CACHES.name
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 import ml_dtypes  # noqa: E402
 import numpy as np  # noqa: E402
-import report  # noqa: E402
 import torch  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+
+import report  # noqa: E402
 import torch_peer  # noqa: E402
 from models import DEFAULTS, WORKLOADS, Tensors, Workload  # noqa: E402
-from safetensors.torch import load_file  # noqa: E402
 
 Figures = dict[str, float | None]
 PEERS = ["torch eager", "torch.compile", "JAX"]
@@ -64,7 +70,11 @@ def time_peer(call: Callable[[], Tensors], verify: Callable[[Tensors], float]) -
 
 
 def time_torch(
-    workload: Workload, inputs: Tensors, device: str, mode: str | None, verify: Callable[[Tensors], float]
+    workload: Workload,
+    inputs: Tensors,
+    device: str,
+    mode: str | None,
+    verify: Callable[[Tensors], float],
 ) -> Figures:
     torch.compiler.reset()
     gc.collect()
@@ -178,7 +188,7 @@ def main() -> None:
         parser.error(f"unknown workloads: {', '.join(unknown)}")
 
     contestant = Contestant(options.device)
-    run = ceilings(options.device) | {"torch": torch.__version__, "workloads": {}}
+    run: dict[str, Any] = ceilings(options.device) | {"torch": torch.__version__, "workloads": {}}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for name in options.workloads or DEFAULTS[options.device.partition(":")[0]]:
         run["workloads"][name] = measure(name, contestant, options)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from models import Tensors, Workload
 from torch.nn import functional
+
+from models import Tensors, Workload
 
 # f32 means f32 for everyone.
 torch.backends.cudnn.allow_tf32 = False
@@ -68,7 +69,9 @@ def reference(workload: Workload, inputs: Tensors, device: str) -> Tensors:
     return {"loss": loss.detach(), "mean": torch.autograd.grad(loss, probe)[0]}
 
 
-def prepare(workload: Workload, inputs: Tensors, device: str, mode: str | None) -> Callable[[], Tensors]:
+def prepare(
+    workload: Workload, inputs: Tensors, device: str, mode: str | None
+) -> Callable[[], Tensors]:
     """One call, waited for. `mode` is torch.compile's, or None for eager."""
     lib, t = Library(), {name: x.to(device, copy=True) for name, x in inputs.items()}
     wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None

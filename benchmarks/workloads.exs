@@ -59,6 +59,7 @@ defmodule Bench.Workloads do
           fn {params, state} ->
             {value, grads} = Tenport.value_and_grad(params, &loss.(&1, x))
             {params, %{slots: [mean, _]} = state} = Optim.update(optimizer, params, grads, state)
+
             # After one step the mean is a tenth of the gradient, so this checks the backward pass.
             {%{"loss" => value, "mean" => Tensor.multiply(mean["0.up_b"], 10)}, {params, state}}
           end,
@@ -68,14 +69,31 @@ defmodule Bench.Workloads do
       {step, {params, Optim.init(optimizer, params)}}
     end
 
-    {Map.merge(block_weights(12, 768, 3072, :f32), tensors([x: {[8, 1024, 768], 1}], :bf16)), start}
+    {Map.merge(block_weights(12, 768, 3072, :f32), tensors([x: {[8, 1024, 768], 1}], :bf16)),
+     start}
   end
 
   # The last two had no part in tuning the compiler, and their sizes are odd.
   def get("decoder_odd") do
-    layer = [n1: {[720], :one}, q: {[720, 720], 0.03}, k: {[720, 240], 0.03}, v: {[720, 240], 0.03}, o: {[720, 720], 0.03}]
-    layer = layer ++ [n2: {[720], :one}, gate: {[720, 1928], 0.03}, up: {[720, 1928], 0.03}, down: {[1928, 720], 0.02}]
-    inputs = Map.merge(tensors([x: {[3, 333, 720], 1}] ++ repeated(layer, 5), :bf16), tables(333, 40))
+    layer = [
+      n1: {[720], :one},
+      q: {[720, 720], 0.03},
+      k: {[720, 240], 0.03},
+      v: {[720, 240], 0.03},
+      o: {[720, 720], 0.03}
+    ]
+
+    layer =
+      layer ++
+        [
+          n2: {[720], :one},
+          gate: {[720, 1928], 0.03},
+          up: {[720, 1928], 0.03},
+          down: {[1928, 720], 0.02}
+        ]
+
+    inputs =
+      Map.merge(tensors([x: {[3, 333, 720], 1}] ++ repeated(layer, 5), :bf16), tables(333, 40))
 
     model = fn t, x ->
       Enum.reduce(0..4, x, fn i, x ->
@@ -96,7 +114,14 @@ defmodule Bench.Workloads do
 
   def get("convnet_odd") do
     kernels = [c0: {[37, 3, 5, 5], 0.15}, c1: {[75, 37, 3, 3], 0.07}, c2: {[131, 75, 3, 3], 0.05}]
-    rest = [x: {[13, 3, 117, 93], 1}, b0: {[37], 0.1}, b1: {[75], 0.1}, b2: {[131], 0.1}, head: {[131, 11], 0.2}]
+
+    rest = [
+      x: {[13, 3, 117, 93], 1},
+      b0: {[37], 0.1},
+      b1: {[75], 0.1},
+      b2: {[131], 0.1},
+      head: {[131, 11], 0.2}
+    ]
 
     model = fn t, x ->
       Enum.reduce(0..2, x, fn i, x ->
@@ -124,19 +149,29 @@ defmodule Bench.Workloads do
   end
 
   defp encoder([_, _, width] = shape, depth, heads, hidden, dtype) do
-    inputs = Map.merge(block_weights(depth, width, hidden, dtype), tensors([x: {shape, 1}], dtype))
+    inputs =
+      Map.merge(block_weights(depth, width, hidden, dtype), tensors([x: {shape, 1}], dtype))
+
     {inputs, &forward(&1, fn weights, x -> blocks(x, weights, depth, heads: heads) end)}
   end
 
   defp blocks(x, weights, depth, options) do
     width = List.last(x.shape)
-    rotate = &if(weights["cos"], do: NN.rotate(&1, weights["cos"], weights["sin"], heads: options[:heads]), else: &1)
+
+    rotate =
+      &if(weights["cos"],
+        do: NN.rotate(&1, weights["cos"], weights["sin"], heads: options[:heads]),
+        else: &1
+      )
 
     Enum.reduce(0..(depth - 1), x, fn i, x ->
       norm = &NN.layer_norm(&1, weight: weights["#{i}.#{&2}_w"], bias: weights["#{i}.#{&2}_b"])
       dense = &NN.linear(&1, weights["#{i}.#{&2}_w"], weights["#{i}.#{&2}_b"])
       qkv = x |> norm.(:n1) |> dense.(:qkv)
-      [q, k, v] = for part <- 0..2, do: Tensor.slice_along_axis(qkv, part * width, width, axis: -1)
+
+      [q, k, v] =
+        for part <- 0..2, do: Tensor.slice_along_axis(qkv, part * width, width, axis: -1)
+
       x = NN.attention(rotate.(q), rotate.(k), v, options) |> dense.(:out) |> Tensor.add(x)
       x |> norm.(:n2) |> dense.(:up) |> NN.gelu() |> dense.(:down) |> Tensor.add(x)
     end)
@@ -150,17 +185,36 @@ defmodule Bench.Workloads do
   defp stateless(argument, fun), do: {&{%{"y" => fun.(&1)}, &1}, argument}
 
   defp block_weights(depth, width, hidden, dtype) do
-    products = [qkv: [width, 3 * width], out: [width, width], up: [width, hidden], down: [hidden, width]]
-    dense = for {name, [_, n] = shape} <- products, part <- [w: shape, b: [n]], do: {"#{name}_#{elem(part, 0)}", {elem(part, 1), 0.02}}
-    norms = for name <- [:n1, :n2], {part, scale} <- [w: :one, b: 0.02], do: {"#{name}_#{part}", {[width], scale}}
+    products = [
+      qkv: [width, 3 * width],
+      out: [width, width],
+      up: [width, hidden],
+      down: [hidden, width]
+    ]
+
+    dense =
+      for {name, [_, n] = shape} <- products,
+          part <- [w: shape, b: [n]],
+          do: {"#{name}_#{elem(part, 0)}", {elem(part, 1), 0.02}}
+
+    norms =
+      for name <- [:n1, :n2],
+          {part, scale} <- [w: :one, b: 0.02],
+          do: {"#{name}_#{part}", {[width], scale}}
+
     tensors(repeated(dense ++ norms, depth), dtype)
   end
 
-  defp repeated(layer, depth), do: for(i <- 0..(depth - 1), {name, kind} <- layer, do: {"#{i}.#{name}", kind})
+  defp repeated(layer, depth),
+    do: for(i <- 0..(depth - 1), {name, kind} <- layer, do: {"#{i}.#{name}", kind})
 
   defp tables(tokens, half) do
     angles = Tensor.random([tokens, half], seed: 0, scale: 3.14)
-    %{"cos" => Tensor.as_type(Tensor.cos(angles), :bf16), "sin" => Tensor.as_type(Tensor.sin(angles), :bf16)}
+
+    %{
+      "cos" => Tensor.as_type(Tensor.cos(angles), :bf16),
+      "sin" => Tensor.as_type(Tensor.sin(angles), :bf16)
+    }
   end
 
   defp tensors(kinds, dtype) do

@@ -60,7 +60,9 @@ IO.puts("first run: #{inspect(floats.(scores))}")
 {:ok, _} = Tenport.pipeline_run(classifier)
 IO.puts("second run: #{inspect(floats.(scores))}")
 
-for b <- [three, input, middle, output, x, w1, bias, w2, hidden, scores], do: :ok = Tenport.free(b)
+for b <- [three, input, middle, output, x, w1, bias, w2, hidden, scores],
+    do: :ok = Tenport.free(b)
+
 for p <- [pipeline, classifier], do: :ok = Tenport.pipeline_free(p)
 {:ok, memory} = Tenport.memory()
 IO.puts("bytes left: #{memory.live_bytes}")

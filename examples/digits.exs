@@ -10,7 +10,12 @@ alias Tenport.{NN, Optim, Tensor}
 
 # Each row is 64 pixels from 0 to 16, then the digit.
 rows =
-  for line <- __DIR__ |> Path.join("data/digits.csv.gz") |> File.read!() |> :zlib.gunzip() |> String.split(),
+  for line <-
+        __DIR__
+        |> Path.join("data/digits.csv.gz")
+        |> File.read!()
+        |> :zlib.gunzip()
+        |> String.split(),
       do: line |> String.split(",") |> Enum.map(&String.to_integer/1)
 
 {held_out, training} = rows |> Enum.shuffle() |> Enum.split(360)
@@ -52,11 +57,22 @@ IO.puts("training on #{length(training)} digits, on #{pixels.device}")
       0..(length(training) - 1)
       |> Enum.shuffle()
       |> Enum.chunk_every(batch, batch, :discard)
-      |> Enum.reduce(progress, fn picks, {_, params, state} -> step.(params, state, Tensor.new(picks)) end)
+      |> Enum.reduce(progress, fn picks, {_, params, state} ->
+        step.(params, state, Tensor.new(picks))
+      end)
 
-    if rem(epoch, 5) == 0, do: IO.puts("epoch #{epoch}/#{epochs}: loss #{Float.round(Tensor.item(loss), 4)}")
+    if rem(epoch, 5) == 0,
+      do: IO.puts("epoch #{epoch}/#{epochs}: loss #{Float.round(Tensor.item(loss), 4)}")
+
     progress
   end)
 
-accuracy = model.(params, test_pixels) |> Tensor.argmax(axis: -1) |> Tensor.equal(test_labels) |> Tensor.mean()
-IO.puts("accuracy on #{length(held_out)} held-out digits: #{Float.round(Tensor.item(accuracy), 4)}")
+accuracy =
+  model.(params, test_pixels)
+  |> Tensor.argmax(axis: -1)
+  |> Tensor.equal(test_labels)
+  |> Tensor.mean()
+
+IO.puts(
+  "accuracy on #{length(held_out)} held-out digits: #{Float.round(Tensor.item(accuracy), 4)}"
+)

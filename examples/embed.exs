@@ -25,15 +25,26 @@ defmodule MiniLM do
       |> norm(model, "embeddings")
 
     keys = Tensor.reshape(mask, [batch, 1, 1, tokens])
-    x = Enum.reduce(0..(config["num_hidden_layers"] - 1), x, &layer(&2, model, "encoder.layer.#{&1}", keys))
+
+    x =
+      Enum.reduce(
+        0..(config["num_hidden_layers"] - 1),
+        x,
+        &layer(&2, model, "encoder.layer.#{&1}", keys)
+      )
 
     # The mean over real tokens. Its scale is lost in the normalising, so a sum does.
     pooled = x |> Tensor.multiply(Tensor.new_axis(mask, -1)) |> Tensor.sum(axes: [1])
-    Tensor.divide(pooled, pooled |> Tensor.pow(2) |> Tensor.sum(axes: [1], keep_axes: true) |> Tensor.sqrt())
+
+    Tensor.divide(
+      pooled,
+      pooled |> Tensor.pow(2) |> Tensor.sum(axes: [1], keep_axes: true) |> Tensor.sqrt()
+    )
   end
 
   defp layer(x, {_, config} = model, name, keys) do
-    [q, k, v] = for part <- ~w(query key value), do: dense(x, model, "#{name}.attention.self.#{part}")
+    [q, k, v] =
+      for part <- ~w(query key value), do: dense(x, model, "#{name}.attention.self.#{part}")
 
     x =
       NN.attention(q, k, v, heads: config["num_attention_heads"], mask: keys)
@@ -73,7 +84,9 @@ end
 
 model = System.get_env("MINILM", "sentence-transformers/all-MiniLM-L6-v2")
 %{"config" => config, "weights" => path} = Tenport.call("fetch", [model])
-%{"ids" => ids, "mask" => mask} = Tenport.call("tokenize", [model, sentences, config["max_position_embeddings"]])
+
+%{"ids" => ids, "mask" => mask} =
+  Tenport.call("tokenize", [model, sentences, config["max_position_embeddings"]])
 
 weights = Tenport.Safetensors.load(path)
 {:ok, %{device: device}} = Tenport.device_info()
@@ -81,4 +94,11 @@ embed = Tenport.jit(&MiniLM.embed(weights, config, &1, &2))
 vectors = embed.(Tensor.to(ids, device), Tensor.to(mask, device))
 
 IO.puts("cosine, on #{vectors.device}:")
-IO.puts(vectors |> Tensor.product(axes: [0]) |> Tensor.sum() |> Tensor.item() |> :erlang.float_to_binary(decimals: 6))
+
+IO.puts(
+  vectors
+  |> Tensor.product(axes: [0])
+  |> Tensor.sum()
+  |> Tensor.item()
+  |> :erlang.float_to_binary(decimals: 6)
+)

@@ -55,7 +55,9 @@ def example(client: Client, op: Op) -> tuple[str, str]:
     for p in (p for p in op.parameters if p.is_operand):
         value = given.pop(p.name, None)
         operands += value if p.is_list else [value]
-    found = client.op(op.name, *(client.tensor(x) if type(x) is list else x for x in operands), **given)
+    found = client.op(
+        op.name, *(client.tensor(x) if type(x) is list else x for x in operands), **given
+    )
     results = [
         elixir(np.round(x.astype(float), 4).tolist() if x.dtype.kind == "f" else x.tolist())
         for x in map(client.read, [found] if isinstance(found, Remote) else found)
@@ -86,7 +88,9 @@ def protocol_list() -> str:
         return entry if p.is_operand else entry | {"types": p.kinds, "default": default}
 
     rows = [
-        json.dumps({"name": n, "results": op.results, "parameters": [*map(described, op.parameters)]})
+        json.dumps(
+            {"name": n, "results": op.results, "parameters": [*map(described, op.parameters)]}
+        )
         for n, op in sorted(OPS.items())
     ]
     return "[\n" + ",\n".join(rows) + "\n]\n"
@@ -96,13 +100,14 @@ def elixir_table(examples: dict[str, tuple[str, str]]) -> str:
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("#{", "\\#{")
 
+    def entry(p: Parameter) -> str:
+        types = ", ".join(f":{name.lower()}" for name in p.kinds if not p.is_operand)
+        role = "option" if p.keyword else "argument"
+        return f"{{:{p.name}, :{kind(p)}, :{role}, {elixir(p.required)}, [{types}]}}"
+
     rows = []
     for name, op in sorted(OPS.items()):
-        parameters = ", ".join(
-            f"{{:{p.name}, :{kind(p)}, {'option' if p.keyword else 'argument'!r}, {elixir(p.required)},"
-            f" [{', '.join(':' + k.lower() for k in p.kinds if not p.is_operand)}]}}"
-            for p in op.parameters
-        ).replace("'option'", ":option").replace("'argument'", ":argument")
+        parameters = ", ".join(map(entry, op.parameters))
         call, result = examples[name]
         rows.append(
             f"  %{{module: {quoted(op.module)}, name: :{name}, results: {op.results},"
@@ -116,8 +121,8 @@ def reference(examples: dict[str, tuple[str, str]]) -> str:
     lines = [
         f"<!-- {NOTICE} -->\n# Ops\n",
         "Modules are under `Tenport`. An option is shown with its default; one with none must be",
-        "given, except `seed:`, which is drawn at random outside `jit`. Results are shown as lists,",
-        "to four places. [The API page](api.md#tensors) has the rules that all ops share.\n",
+        "given, except `seed:`, which is drawn at random outside `jit`. Results are lists, to four",
+        "places. [The API page](api.md#tensors) has the rules that all ops share.\n",
     ]
     assert {op.family for op in OPS.values()} == set(FAMILIES)
     for family, title in FAMILIES.items():

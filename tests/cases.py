@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
+
 import oracles
 from helpers import noise
-from scipy import special
 
 
 class Case(NamedTuple):
@@ -36,11 +37,14 @@ X, Y, ROW, CUBE = r(3, 5), r(3, 5, seed=1), r(5), r(2, 3, 4)
 POSITIVE = r(3, 5, low=0.2, high=3)
 A, B = ints([[-7, 0, 7], [12, -1, 5]]), ints([2, 3, 1])
 
-for name in "abs exp expm1 sin cos tan asin acos atan sinh cosh tanh asinh atanh".split():
+for name in (
+    *("abs", "exp", "expm1", "sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "atanh"),
+):
     case(name, getattr(np, name), X * 0.9)
-for name in "log log1p sqrt cbrt".split():
+for name in ["log", "log1p", "sqrt", "cbrt"]:
     case(name, getattr(np, name), POSITIVE)
-for name in "floor ceil sign".split():
+for name in ["floor", "ceil", "sign"]:
     case(name, getattr(np, name), X * 4, smooth=False)
 case("acosh", np.acosh, POSITIVE + 1)
 case("negate", np.negative, X)
@@ -56,7 +60,7 @@ case("detach", lambda x: x, X, smooth=False)
 case("as_type", np.trunc, X * 9, dtype="s16", smooth=False)
 case("bitcast", lambda x: x.view(np.uint32), A, dtype="u32")
 
-for name in "add subtract multiply".split():
+for name in ["add", "subtract", "multiply"]:
     case(name, getattr(np, name), r(2, 1, 5), r(3, 1))
     case(name, getattr(np, name), 2.5, X)
 case("divide", np.divide, X, POSITIVE[0])
@@ -70,11 +74,11 @@ case("min", np.minimum, X, ROW)
 case("remainder", np.fmod, X * 9, POSITIVE)
 case("remainder", np.fmod, A, B)
 case("quotient", lambda a, b: np.trunc(a / b), A, B)
-for name in "bitwise_and bitwise_or bitwise_xor left_shift right_shift".split():
+for name in ["bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"]:
     case(name, getattr(np, name), A, B)
-for name in "equal not_equal less less_equal greater greater_equal".split():
+for name in ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]:
     case(name, getattr(np, name), A, ints([-7, 3, 1]))
-for name in "logical_and logical_or logical_xor".split():
+for name in ["logical_and", "logical_or", "logical_xor"]:
     case(name, getattr(np, name), A, ints([0, 0, 4]))
 case("logical_not", np.logical_not, A)
 case("bitwise_not", np.invert, A)
@@ -169,11 +173,24 @@ case("outer", np.outer, ROW, r(2))
 
 IMAGES = r(2, 4, 6, 5)
 case("conv2d", oracles.conv, IMAGES, r(3, 4, 3, 2), r(3))
-case("conv2d", lambda x, w: oracles.conv(x, w, None, 2, 1), IMAGES, r(2, 4, 3, 3), stride=2, padding=1)
+case(
+    "conv2d",
+    lambda x, w: oracles.conv(x, w, None, 2, 1),
+    IMAGES,
+    r(2, 4, 3, 3),
+    stride=2,
+    padding=1,
+)
 case("conv2d", lambda x, w: oracles.conv(x[None, None], w[None, None])[0, 0], X, r(2, 2))
 UNEVEN = {"strides": [1, 2], "padding": [[0, 2], [1, 0]], "dilation": [2, 1], "groups": 2}
 case("conv", lambda x, w: oracles.conv(x, w, **UNEVEN), IMAGES, r(6, 2, 2, 3), **UNEVEN)
-case("conv", lambda x, w: oracles.conv(x, w, padding=[8, 9]), r(1, 2, 20), r(2, 2, 18), padding="same")
+case(
+    "conv",
+    lambda x, w: oracles.conv(x, w, padding=[8, 9]),
+    r(1, 2, 20),
+    r(2, 2, 18),
+    padding="same",
+)
 case("conv", oracles.conv, r(1, 2, 3, 4, 3), r(2, 2, 2, 2, 2))
 for name, fold, fill in (
     ("sum", np.sum, 0),

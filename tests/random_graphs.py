@@ -4,6 +4,7 @@ import math
 import random
 
 import numpy as np
+
 from helpers import noise
 
 SIZES = [1, 2, 3, 4, 5, 8, 8, 16, 17, 24, 64, 130, 256, 1030]
@@ -56,7 +57,9 @@ def binary(client, rng, x, pool):
     def fits(y):
         return all(1 in pair or pair[0] == pair[1] for pair in zip(x.shape[::-1], y.shape[::-1]))
 
-    others = [y for y in pool if fits(y) and math.prod(np.broadcast_shapes(x.shape, y.shape)) <= LIMIT]
+    others = [
+        y for y in pool if fits(y) and math.prod(np.broadcast_shapes(x.shape, y.shape)) <= LIMIT
+    ]
     other = rng.choice([*others, *others, 0.75])
     return client.op(rng.choice(["add", "subtract", "multiply"]), x, other)
 
@@ -90,7 +93,9 @@ def cut(client, rng, x, _):
     length = rng.randint(1, x.shape[axis])
     start = rng.randint(0, x.shape[axis] - length)
     start = client.tensor(start) if rng.random() < 0.3 else start
-    return client.op("slice_along_axis", x, start, length=length, axis=axis, strides=rng.choice([1, 1, 2]))
+    return client.op(
+        "slice_along_axis", x, start, length=length, axis=axis, strides=rng.choice([1, 1, 2])
+    )
 
 
 def join(client, rng, x, pool):

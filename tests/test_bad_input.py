@@ -5,9 +5,9 @@ import random
 import msgpack
 import numpy as np
 import pytest
+
 from cases import CASES
 from helpers import compute, noise, refused, upload
-
 from tenport import limits
 from tenport.client import on_wire
 from tenport.errors import TenportError
@@ -52,7 +52,9 @@ BAD = [
 ]
 
 
-@pytest.mark.parametrize(("name", "operands", "params", "code", "words"), BAD, ids=[b[0] for b in BAD])
+@pytest.mark.parametrize(
+    ("name", "operands", "params", "code", "words"), BAD, ids=[b[0] for b in BAD]
+)
 def test_op_is_refused(client, name, operands, params, code, words):
     bystander = client.tensor(X)
     with refused(code, f"{name}: ", *words):
@@ -163,7 +165,9 @@ def test_fuzzed_requests_never_crash_a_handler(reference):
 
 def test_fuzzed_ops_never_crash(reference):
     rng = random.Random(2)
-    odd = upload(reference, [X, I, noise(), noise(0), noise(2, 0, 3), noise(1, 2, 3, 3), np.uint8([[1]])])
+    odd = upload(
+        reference, [X, I, noise(), noise(0), noise(2, 0, 3), noise(1, 2, 3, 3), np.uint8([[1]])]
+    )
     for _ in range(6000):
         case = rng.choice(CASES)
         operands, params = upload(reference, case.operands), dict(case.params)
@@ -174,5 +178,14 @@ def test_fuzzed_ops_never_crash(reference):
             elif options:
                 params[rng.choice(options)] = junk(rng, [])
         count = OPS[case.name].results
-        message = "op", reference.ids(count), count, case.name, params, on_wire(operands), None, False
+        message = (
+            "op",
+            reference.ids(count),
+            count,
+            case.name,
+            params,
+            on_wire(operands),
+            None,
+            False,
+        )
         assert_no_crash(reference, *message)

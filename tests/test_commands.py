@@ -1,10 +1,11 @@
 """Buffers, stages, pipelines and commands."""
 
 import numpy as np
-import oracles
 import pytest
-from helpers import assert_close, noise, refused
 from scipy import special
+
+import oracles
+from helpers import assert_close, noise, refused
 
 
 def buffers(client, *arrays):
@@ -45,14 +46,21 @@ KERNELS = [
     ("reduce_min", [X], {}, X.min()),
     ("softmax", [X], {}, special.softmax(X, 1)),
     ("layer_norm", [X, Y[0]], {"eps": 0.1}, oracles.layer_norm(X, Y[0], eps=0.1)),
-    ("conv2d", [X[None, None], Y[None, None, :2, :2]], {}, oracles.conv(X[None, None], Y[None, None, :2, :2])),
+    (
+        "conv2d",
+        [X[None, None], Y[None, None, :2, :2]],
+        {},
+        oracles.conv(X[None, None], Y[None, None, :2, :2]),
+    ),
     ("transpose", [X], {}, X.T),
     ("reshape", [X], {}, X.reshape(2, 6)),
     ("slice", [X], {"starts": [1, 2], "lengths": [2, 2]}, X[1:, 2:]),
 ]
 
 
-@pytest.mark.parametrize(("kernel", "inputs", "params", "want"), KERNELS, ids=[k[0] for k in KERNELS])
+@pytest.mark.parametrize(
+    ("kernel", "inputs", "params", "want"), KERNELS, ids=[k[0] for k in KERNELS]
+)
 def test_kernel(client, kernel, inputs, params, want):
     *read, out = buffers(client, *inputs, np.zeros_like(want))
     assert kernel in client.request("kernels")
@@ -78,7 +86,9 @@ def test_a_pipeline_sees_writes_and_leaves_snapshots_alone(client):
         client.request("write", client.ids(), x.id, values.nbytes, payload=values.tobytes())
         assert client.request("submit", client.ids(), handle) == 4
         assert_close(client.read(hidden), (values @ w).clip(0))
-        held.append((*client.make("snapshot", 1, out.id), special.softmax((values @ w).clip(0) @ w, 1)))
+        held.append(
+            (*client.make("snapshot", 1, out.id), special.softmax((values @ w).clip(0) @ w, 1))
+        )
     for tensor, want in held:
         assert_close(client.read(tensor), want)
 
@@ -127,7 +137,11 @@ def test_commands_are_answered_while_a_long_product_runs(client):
 
     dropped, marker = submit(client, stage("relu", [small], out)), submit(client, "after")
     client.request("cancel", dropped)
-    assert [client.request("poll", c) for c in (dropped, marker, long)] == ["cancelled", "pending", "running"]
+    assert [client.request("poll", c) for c in (dropped, marker, long)] == [
+        "cancelled",
+        "pending",
+        "running",
+    ]
     with refused("cancelled"):
         client.request("wait", dropped)
     client.request("wait", marker)

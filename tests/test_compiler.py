@@ -3,12 +3,12 @@
 import random
 
 import numpy as np
-import oracles
 import pytest
-import random_graphs
-from helpers import TOLERANCE, assert_close, compute, noise, typed, upload
 from scipy import special
 
+import oracles
+import random_graphs
+from helpers import TOLERANCE, assert_close, compute, noise, typed, upload
 from tenport.compiler import expr as E
 
 
@@ -48,7 +48,11 @@ def test_index_algebra_keeps_values_and_ranges():
     for _ in range(1500):
         pool = [(E.var("a", 24), values["a"]), (E.var("b", 10), values["b"])]
         for _ in range(7):
-            (x, xs), (y, ys), n = rng.choice(pool), rng.choice(pool), rng.choice([2, 3, 4, 6, 8, 12])
+            (x, xs), (y, ys), n = (
+                rng.choice(pool),
+                rng.choice(pool),
+                rng.choice([2, 3, 4, 6, 8, 12]),
+            )
             index, want = rng.choice(
                 [
                     (E.div(x, n), xs // n),
@@ -158,7 +162,9 @@ def test_reductions_of_every_layout(client, shape):
     x = noise(*shape)
     for axis in range(len(shape)):
         assert_close(compute(client, "reduce_max", x, axes=[axis]), x.max(axis))
-        assert_close(compute(client, "softmax", x, axis=axis), special.softmax(typed(x, "f64"), axis))
+        assert_close(
+            compute(client, "softmax", x, axis=axis), special.softmax(typed(x, "f64"), axis)
+        )
 
 
 ATTENTION = {
@@ -186,7 +192,9 @@ def test_attention_and_its_gradient(client, reference, name, dtype):
     def run(server, as_type):
         def loss(*xs):
             outputs.append(server.op("attention", *xs, *upload(server, [mask]), **options))
-            return server.op("sum", server.op("multiply", outputs[0], server.tensor(typed(g, as_type))))
+            return server.op(
+                "sum", server.op("multiply", outputs[0], server.tensor(typed(g, as_type)))
+            )
 
         outputs = []
         _, *grads = server.value_and_grad(loss, *upload(server, [typed(x, as_type) for x in qkv]))
@@ -201,7 +209,9 @@ def test_attention_and_its_gradient(client, reference, name, dtype):
 def test_attention_holds_no_score_matrix(client):
     def body(q, k, v):
         def loss(*xs):
-            return client.op("sum", client.op("tanh", client.op("attention", *xs, heads=8, causal=True)))
+            return client.op(
+                "sum", client.op("tanh", client.op("attention", *xs, heads=8, causal=True))
+            )
 
         return client.value_and_grad(loss, q, k, v)
 
@@ -219,7 +229,9 @@ def test_convolution_and_its_gradient_at_size(client, reference, dtype):
             return server.op("sum", server.op("multiply", outputs[0], weights))
 
         outputs = []
-        _, *grads = server.value_and_grad(loss, *upload(server, [typed(x, as_type) for x in arrays]))
+        _, *grads = server.value_and_grad(
+            loss, *upload(server, [typed(x, as_type) for x in arrays])
+        )
         return [server.read(x) for x in (*outputs, *grads)]
 
     for mine, theirs in zip(run(client, dtype), run(reference, "f64")):

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from helpers import ALL, FLOATS, INTEGERS, assert_close, compute, noise, refused, typed
 from scipy import special
 
+from helpers import ALL, FLOATS, INTEGERS, assert_close, compute, noise, refused, typed
 from tenport import dtypes
 
 SPECIAL = [math.nan, math.inf, -math.inf, -0.0, 0.0, 1.5]
@@ -112,7 +112,13 @@ def test_long_sums_do_not_drift(client, dtype):
 
 @pytest.mark.parametrize(
     ("name", "oracle"),
-    [("exp", np.exp), ("log", np.log), ("tanh", np.tanh), ("erf", special.erf), ("sigmoid", special.expit)],
+    [
+        ("exp", np.exp),
+        ("log", np.log),
+        ("tanh", np.tanh),
+        ("erf", special.erf),
+        ("sigmoid", special.expit),
+    ],
 )
 def test_f32_functions_are_accurate_over_their_range(client, name, oracle):
     sizes = np.concatenate([np.geomspace(1e-42, 3e38, 3000), np.linspace(0, 110, 5000)])
@@ -136,9 +142,13 @@ def test_scalar_and_empty_tensors(client, shape):
     assert_close(compute(client, "exp", x), np.exp(x))
     assert_close(compute(client, "sum", x), x.sum())
     assert_close(compute(client, "transpose", x), x.T)
-    _, grad = client.value_and_grad(lambda t: client.op("sum", client.op("exp", t)), client.tensor(x))
+    _, grad = client.value_and_grad(
+        lambda t: client.op("sum", client.op("exp", t)), client.tensor(x)
+    )
     assert_close(client.read(grad), np.exp(x))
     if shape:
         assert_close(compute(client, "cumulative_sum", x), x.cumsum(0))
-        assert compute(client, "layer_norm", x).shape == compute(client, "softmax", x).shape == shape
+        assert (
+            compute(client, "layer_norm", x).shape == compute(client, "softmax", x).shape == shape
+        )
         assert compute(client, "sort", x).shape == shape

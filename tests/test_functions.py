@@ -1,10 +1,10 @@
 """Compiled functions, donation and eager autograd."""
 
 import numpy as np
-import oracles
 import pytest
-from helpers import assert_close, noise, refused, upload
 
+import oracles
+from helpers import assert_close, noise, refused, upload
 from tenport.client import on_wire
 from tenport.wire import frames
 
@@ -132,7 +132,9 @@ def test_profile_times_each_step_and_changes_nothing(client):
     operands = [*state, client.tensor(noise(80, 64)), 1]
     function = client.compile(adam_step(client), *operands, donated=[0, 1, 2])
     steps = client.request("profile", function.id, on_wire(operands), 2)
-    assert [s["name"] for s in steps] == [s["name"] for s in client.request("explain", function.id)["steps"]]
+    assert [s["name"] for s in steps] == [
+        s["name"] for s in client.request("explain", function.id)["steps"]
+    ]
     assert all(step["seconds"] > 0 for step in steps)
     np.testing.assert_array_equal(client.read(state[0]), noise(64, 48))
 
@@ -193,4 +195,6 @@ def test_moving_between_devices(client):
     np.testing.assert_array_equal(client.read(client.make("move", 1, there.id, "cuda")[0]), values)
     tracked = client.op("exp", parameter(client, [1.0]))
     with refused("unsupported", "cross devices"):
-        client.request("backward", client.op("sum", client.make("move", 1, tracked.id, "cpu")[0]).id)
+        client.request(
+            "backward", client.op("sum", client.make("move", 1, tracked.id, "cpu")[0]).id
+        )

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+
 from cases import CASES, RANDOM
 from helpers import TOLERANCE, assert_close, compute, noise, typed, upload
-
 from tenport.ops.table import OPS
 
 
@@ -76,7 +76,9 @@ def test_gradient(client, case):
     _, *grads = map(client.read, client.value_and_grad(body, *upload(client, points)))
     for i, direction in enumerate(directions(points, 11)):
         along = [direction if j == i else 0 for j in range(len(points))]
-        assert (grads[i] * direction).sum() == pytest.approx(slope(oracle, points, along), 1e-5, 1e-8)
+        assert (grads[i] * direction).sum() == pytest.approx(
+            slope(oracle, points, along), 1e-5, 1e-8
+        )
 
 
 @named(SMOOTH)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from helpers import assert_close, compute, noise
 from scipy import stats
+
+from helpers import assert_close, compute, noise
 
 
 def test_the_generator_is_threefry(client):
@@ -12,7 +13,8 @@ def test_the_generator_is_threefry(client):
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "f64"])
 def test_uniform_bits_are_the_same_on_every_device(client, reference, dtype):
     mine, theirs = (
-        compute(c, "random", 2**40 + 7, 0.1, shape=[33, 301], dtype=dtype) for c in (client, reference)
+        compute(c, "random", 2**40 + 7, 0.1, shape=[33, 301], dtype=dtype)
+        for c in (client, reference)
     )
     assert mine.tobytes() == theirs.tobytes()
 

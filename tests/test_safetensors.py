@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from helpers import ALL, noise, refused, typed
 from safetensors import numpy as library
 
+from helpers import ALL, noise, refused, typed
 from tenport.client import Remote
 
 ARRAYS = {name: typed(noise(3, 5) * 50 + 50, name) for name in ALL} | {
@@ -65,7 +65,11 @@ ENTRY = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
         (WHOLE[:-1], "invalid_argument", "truncated"),
         (WHOLE[:20], "invalid_argument", "truncated"),
         (b"", "invalid_argument", "0 bytes"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "invalid_argument", "Git LFS"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
+            "invalid_argument",
+            "Git LFS",
+        ),
         (b"PK\x03\x04" + bytes(40), "invalid_argument", "not a safetensors file"),
         (framed({"w": ENTRY | {"shape": [2]}}, bytes(8)), "invalid_argument", "needs 8 bytes"),
         (framed({"w": ENTRY | {"dtype": "F8_E4M3"}}, bytes(4)), "unsupported", "F8_E4M3"),

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from conftest import PLUGIN
 from helpers import noise, refused
-
 from tenport.client import Client, Remote
 from tenport.wire.frames import reference as by_reference
 

@@ -64,9 +64,11 @@ defmodule Tenport do
   """
   @spec profile(function(), list(), keyword()) :: Report.t()
   def profile(fun, arguments, opts \\ []) do
-    report = Report.build(fun, arguments, Error.options!(opts, [:runs, :trace], "profile")[:runs] || 5)
+    report =
+      Report.build(fun, arguments, Error.options!(opts, [:runs, :trace], "profile")[:runs] || 5)
 
-    with path when path != nil <- opts[:trace], {:error, reason} <- File.write(path, Report.trace(report)),
+    with path when path != nil <- opts[:trace],
+         {:error, reason} <- File.write(path, Report.trace(report)),
          do: Error.raise!(:file_error, "profile: #{path}: #{:file.format_error(reason)}")
 
     report
@@ -88,8 +90,18 @@ defmodule Tenport do
     handle = Results.handle!(tensor, "capture")
     bytes = Error.options!(opts, [:bytes], "capture")[:bytes] || 256
     is_integer(bytes) or Error.invalid!("capture: bytes must be an integer", bytes)
-    summary = Request.call(Handle.connection!([handle], "capture"), ["summary", handle.id, div(bytes, 8)], handle)
-    tensor |> Map.take([:shape, :dtype, :device]) |> Map.put(:label, label) |> Map.merge(Device.atomize(summary))
+
+    summary =
+      Request.call(
+        Handle.connection!([handle], "capture"),
+        ["summary", handle.id, div(bytes, 8)],
+        handle
+      )
+
+    tensor
+    |> Map.take([:shape, :dtype, :device])
+    |> Map.put(:label, label)
+    |> Map.merge(Device.atomize(summary))
   end
 
   @doc """
@@ -113,7 +125,8 @@ defmodule Tenport do
 
   @doc "`:device`, `:device_name`, `:device_type`, `:total_memory` and `:compute_units`."
   @spec device_info(String.t() | keyword() | nil, keyword()) :: result(map())
-  def device_info(device \\ nil, opts \\ []), do: ok(fn -> Device.ask("device_info", device, opts) end)
+  def device_info(device \\ nil, opts \\ []),
+    do: ok(fn -> Device.ask("device_info", device, opts) end)
 
   @doc "Whether `device` can be used."
   @spec device_available?(String.t(), keyword()) :: boolean()
@@ -128,7 +141,8 @@ defmodule Tenport do
 
   @doc "Waits until the device has finished everything that was sent before."
   @spec synchronize(String.t() | keyword() | nil, keyword()) :: status()
-  def synchronize(device \\ nil, opts \\ []), do: done(fn -> Device.ask("synchronize", device, opts) end)
+  def synchronize(device \\ nil, opts \\ []),
+    do: done(fn -> Device.ask("synchronize", device, opts) end)
 
   @doc "The server's `:os_pid`, `:protocol`, `:version`, `:python`, `:devices` and `:limits`."
   @spec info(keyword()) :: result(map())
@@ -173,7 +187,8 @@ defmodule Tenport do
   @doc "A buffer from a binary, a flat list or nested lists. Takes `:device` and `:server`."
   @spec buffer(list() | binary(), [non_neg_integer()], Dtype.t() | String.t(), keyword()) ::
           result(Buffer.t())
-  def buffer(data, shape, dtype, opts \\ []), do: ok(fn -> Buffer.new(data, shape, dtype, opts) end)
+  def buffer(data, shape, dtype, opts \\ []),
+    do: ok(fn -> Buffer.new(data, shape, dtype, opts) end)
 
   @doc "The shape of a buffer or a tensor."
   @spec shape(Buffer.t() | Tensor.t()) :: result([non_neg_integer()])
@@ -185,7 +200,8 @@ defmodule Tenport do
 
   @doc "The size of a buffer or a tensor, in bytes."
   @spec size(Buffer.t() | Tensor.t()) :: result(non_neg_integer())
-  def size(buffer), do: ok(fn -> Shape.size(live!(buffer, "size").shape) * Dtype.size(buffer.dtype) end)
+  def size(buffer),
+    do: ok(fn -> Shape.size(live!(buffer, "size").shape) * Dtype.size(buffer.dtype) end)
 
   @doc "The little-endian bytes of a buffer or a tensor, after all work that was sent before."
   @spec read(Buffer.t() | Tensor.t()) :: result(binary())
@@ -209,7 +225,8 @@ defmodule Tenport do
   def kernels(opts \\ []), do: ok(fn -> Device.ask("kernels", opts) end)
 
   @doc "Submits one kernel. `params` holds the op's options, and any operands that are numbers."
-  @spec run_kernel(String.t(), [Buffer.t()], Buffer.t() | [Buffer.t()], map()) :: result(Command.t())
+  @spec run_kernel(String.t(), [Buffer.t()], Buffer.t() | [Buffer.t()], map()) ::
+          result(Command.t())
   def run_kernel(name, inputs, output, params \\ %{}),
     do: ok(fn -> submit_stage(Stage.new(name, inputs, output, params)) end)
 
@@ -237,7 +254,8 @@ defmodule Tenport do
 
   @doc "Waits until the device has finished a command. A failure comes back with its cause."
   @spec wait(Command.t(), timeout()) :: status()
-  def wait(command, timeout \\ :infinity), do: done(fn -> Command.ask(command, "wait", timeout) end)
+  def wait(command, timeout \\ :infinity),
+    do: done(fn -> Command.ask(command, "wait", timeout) end)
 
   @doc "Cancels a command that has not started. One that has is left to finish."
   @spec cancel(Command.t()) :: status()
@@ -249,10 +267,12 @@ defmodule Tenport do
 
   @doc "Checks a stage, `\"kernel:IN1,IN2:OUT\"`, and adds it."
   @spec pipeline_add(Pipeline.t(), String.t()) :: status()
-  def pipeline_add(pipeline, stage), do: done(fn -> Pipeline.add(pipeline, Stage.parse(stage)) end)
+  def pipeline_add(pipeline, stage),
+    do: done(fn -> Pipeline.add(pipeline, Stage.parse(stage)) end)
 
   @doc "Checks a stage, given as for `run_kernel/4`, and adds it."
-  @spec pipeline_add(Pipeline.t(), String.t(), [Buffer.t()], Buffer.t() | [Buffer.t()], map()) :: status()
+  @spec pipeline_add(Pipeline.t(), String.t(), [Buffer.t()], Buffer.t() | [Buffer.t()], map()) ::
+          status()
   def pipeline_add(pipeline, kernel, inputs, output, params \\ %{}),
     do: done(fn -> Pipeline.add(pipeline, Stage.new(kernel, inputs, output, params)) end)
 

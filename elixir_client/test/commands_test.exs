@@ -9,7 +9,9 @@ defmodule Tenport.CommandsTest do
   defp values(buffer), do: buffer |> Tensor.from_buffer() |> Tensor.to_list()
 
   on_each_device "device information", %{device: device} do
-    assert {:ok, %{device_name: <<_, _::binary>>, total_memory: bytes} = info} = Tenport.device_info(device)
+    assert {:ok, %{device_name: <<_, _::binary>>, total_memory: bytes} = info} =
+             Tenport.device_info(device)
+
     assert bytes > 0 and info.compute_units > 0
     assert {:ok, all} = Tenport.devices()
     assert info in all and Tenport.device_count() == {:ok, length(all)}
@@ -25,22 +27,32 @@ defmodule Tenport.CommandsTest do
     assert {values(b), Tensor.to_list(before)} == {[7.0, 0.0, 0.0], [1.0, 2.0, 3.0]}
 
     assert {:error, %{code: :shape_mismatch}} = Tenport.write(b, [1, 2])
-    assert {:error, %{code: :shape_mismatch}} = Tenport.buffer([[1, 2, 3], [4, 5, 6]], [3, 2], :f32)
+
+    assert {:error, %{code: :shape_mismatch}} =
+             Tenport.buffer([[1, 2, 3], [4, 5, 6]], [3, 2], :f32)
+
     assert {:error, %{code: :invalid_argument}} = Tenport.buffer([1], [1], :float)
     assert {:error, %{code: :invalid_argument}} = Tenport.read(:nothing)
     assert Tenport.free(b) == :ok
-    for use <- [&Tenport.read/1, &Tenport.shape/1, &Tenport.free/1], do: assert({:error, %{code: :freed}} = use.(b))
+
+    for use <- [&Tenport.read/1, &Tenport.shape/1, &Tenport.free/1],
+        do: assert({:error, %{code: :freed}} = use.(b))
   end
 
   on_each_device "kernels, stages and pipelines", %{device: device} do
     {x, total} = {buffer([[1, -2], [3, -4]], [2, 2], device), buffer([0, 0], [2], device)}
     assert {:ok, command} = Tenport.run_kernel("reduce_sum", [x], total, %{axes: [1]})
-    assert {Tenport.wait(command), Tenport.poll(command), values(total)} == {:ok, {:ok, :completed}, [-1.0, -1.0]}
+
+    assert {Tenport.wait(command), Tenport.poll(command), values(total)} ==
+             {:ok, {:ok, :completed}, [-1.0, -1.0]}
 
     {:ok, pipeline} = Tenport.pipeline()
     assert Tenport.pipeline_add(pipeline, "elementwise_add:#{x},#{x},#{x}:#{x}") == :ok
     assert Tenport.pipeline_add(pipeline, "relu", [x], x) == :ok
-    assert {:error, %{code: :shape_mismatch}} = Tenport.pipeline_add(pipeline, "relu:#{x}:#{total}")
+
+    assert {:error, %{code: :shape_mismatch}} =
+             Tenport.pipeline_add(pipeline, "relu:#{x}:#{total}")
+
     assert {:ok, [first, second]} = Tenport.pipeline_run(pipeline)
     assert "#{first}" != "#{second}"
     assert values(x) == [[3.0, 0.0], [9.0, 0.0]]

@@ -27,12 +27,20 @@ defmodule Tenport.ExamplesTest do
           do: Tensor.to_list(Tensor.random(shape, seed: seed, scale: scale))
 
     flip = &Enum.zip_with(&1, fn column -> column end)
-    times = fn a, b -> for row <- a, do: for(column <- flip.(b), do: Enum.sum(Enum.zip_with(row, column, &*/2))) end
+
+    times = fn a, b ->
+      for row <- a, do: for(column <- flip.(b), do: Enum.sum(Enum.zip_with(row, column, &*/2)))
+    end
+
     loss = &(Enum.sum(for y <- List.flatten(times.(x, &1)), do: y * y) / 512)
 
     last =
       Enum.reduce(1..8, w, fn _, w ->
-        Enum.zip_with(w, times.(flip.(x), times.(x, w)), &Enum.zip_with(&1, &2, fn a, g -> a - 0.1 * 2 * g / 512 end))
+        Enum.zip_with(
+          w,
+          times.(flip.(x), times.(x, w)),
+          &Enum.zip_with(&1, &2, fn a, g -> a - 0.1 * 2 * g / 512 end)
+        )
       end)
 
     [first: loss.(w), final: loss.(last)]
@@ -45,7 +53,8 @@ defmodule Tenport.ExamplesTest do
       assert output =~ "#{device} copy: f32 on cpu"
     end
 
-    for absent <- ["cuda", "webgpu"] -- devices(), do: assert(output =~ ~s("#{absent}" is not available))
+    for absent <- ["cuda", "webgpu"] -- devices(),
+        do: assert(output =~ ~s("#{absent}" is not available))
   end
 
   test "precision", do: check_precision(example("precision", "cpu"))
@@ -84,7 +93,10 @@ defmodule Tenport.ExamplesTest do
 
   # From transformers 5.27.1 in f32: AutoModel's last hidden state, mean-pooled under the mask.
   @cosines [
-    {["A man is playing a guitar.", "Someone strums an instrument on a quiet street corner at night."], 0.382794},
+    {[
+       "A man is playing a guitar.",
+       "Someone strums an instrument on a quiet street corner at night."
+     ], 0.382794},
     {[~s(Crème brûlée, 東京 & $HOME; "quoted"), ""], 0.025964},
     {[String.duplicate("word ", 200), "The stock market fell."], 0.109583}
   ]
@@ -94,7 +106,9 @@ defmodule Tenport.ExamplesTest do
 
     on_each_device "MiniLM", %{device: device} do
       for {sentences, want} <- @cosines do
-        [where, cosine] = "embed" |> example(device, sentences) |> String.split("\n", trim: true) |> Enum.take(-2)
+        [where, cosine] =
+          "embed" |> example(device, sentences) |> String.split("\n", trim: true) |> Enum.take(-2)
+
         assert where == "cosine, on #{device}:"
         assert_in_delta String.to_float(cosine), want, 1.0e-4
       end
@@ -102,7 +116,12 @@ defmodule Tenport.ExamplesTest do
 
     @tag :tmp_dir
     test "the client provides its own Python once, for two starts at a time", %{tmp_dir: folder} do
-      env = [{"TENPORT_PYTHON", nil}, {"TENPORT_DEVICE", nil}, {"TENPORT_CACHE_DIR", Path.join(folder, "a cache")}]
+      env = [
+        {"TENPORT_PYTHON", nil},
+        {"TENPORT_DEVICE", nil},
+        {"TENPORT_CACHE_DIR", Path.join(folder, "a cache")}
+      ]
+
       run = fn _ -> run_script(["examples/commands.exs"], env) end
       outputs = for {:ok, output} <- Task.async_stream(1..2, run, timeout: :infinity), do: output
       assert Enum.any?(outputs, &(&1 =~ "Tenport: installing numpy"))

@@ -12,7 +12,11 @@ defmodule Tenport.JitTest do
         %{y: [Tensor.multiply(x, by)], mode: mode}
       end)
 
-    call = &Tenport.Tree.map(scaled.(%{x: Tensor.new(&1, device: device), mode: &3}, {&2}), fn t -> Tensor.to_list(t) end)
+    call =
+      &Tenport.Tree.map(scaled.(%{x: Tensor.new(&1, device: device), mode: &3}, {&2}), fn t ->
+        Tensor.to_list(t)
+      end)
+
     assert call.([1.0], 2.0, :a) == %{y: [[2.0]], mode: :a}
     assert_received :traced
     assert call.([4.0], 0.5, :a) == %{y: [[2.0]], mode: :a}
@@ -24,7 +28,9 @@ defmodule Tenport.JitTest do
     end
   end
 
-  on_each_device "numbers take the dtype that they meet, and new data the device", %{device: device} do
+  on_each_device "numbers take the dtype that they meet, and new data the device", %{
+    device: device
+  } do
     fun = Tenport.jit(&Tensor.add(Tensor.multiply(&1, &2), Tensor.ones([1], dtype: &1.dtype)))
     assert fun.(Tensor.new([1], dtype: :bf16, device: device), 0.5).dtype == :bf16
     assert Tensor.item(fun.(Tensor.new([1], dtype: :f64, device: device), 0.1)) == 1.1
@@ -32,7 +38,10 @@ defmodule Tenport.JitTest do
 
   on_each_device "a seed is a run-time value", %{device: device} do
     noise = Tenport.jit(&Tensor.random([4], seed: &1), device: device)
-    for seed <- [1, 2], do: assert(Tensor.to_list(noise.(seed)) == Tensor.to_list(Tensor.random([4], seed: seed)))
+
+    for seed <- [1, 2],
+        do: assert(Tensor.to_list(noise.(seed)) == Tensor.to_list(Tensor.random([4], seed: seed)))
+
     assert_refused(:invalid_argument, "pass seed:", Tenport.jit(fn -> Tensor.random([4]) end))
   end
 
@@ -40,10 +49,15 @@ defmodule Tenport.JitTest do
     slope = fn x -> elem(Tenport.value_and_grad(x, &Tensor.pow(&1, 3)), 1) end
     both = &Tenport.value_and_grad(&1, slope)
     x = Tensor.new(2.0, device: device)
-    for fun <- [both, Tenport.jit(both), &Tenport.value_and_grad(&1, Tenport.jit(slope))], do: assert_close(fun.(x), {12, 12})
+
+    for fun <- [both, Tenport.jit(both), &Tenport.value_and_grad(&1, Tenport.jit(slope))],
+        do: assert_close(fun.(x), {12, 12})
 
     params = [%Layer{weight: x, name: "first"}, x]
-    {{value, extra}, [layer, unused]} = Tenport.value_and_grad(params, fn [l, _] -> {Tensor.exp(l.weight), :note} end)
+
+    {{value, extra}, [layer, unused]} =
+      Tenport.value_and_grad(params, fn [l, _] -> {Tensor.exp(l.weight), :note} end)
+
     assert {extra, layer.name, Tensor.item(unused)} == {:note, "first", 0.0}
     assert_close({value, layer.weight}, {:math.exp(2), :math.exp(2)})
   end
@@ -60,11 +74,14 @@ defmodule Tenport.JitTest do
   on_each_device "optimizers follow their formulas in a donated step", %{device: device} do
     formulas = [
       {Optim.new(:sgd), fn {w, _, _}, _ -> {w - 0.1 * 2 * w, 0, 0} end},
-      {Optim.new(:sgd, momentum: 0.5), fn {w, v, _}, _ -> {w - 0.1 * (v / 2 + 2 * w), v / 2 + 2 * w, 0} end},
+      {Optim.new(:sgd, momentum: 0.5),
+       fn {w, v, _}, _ -> {w - 0.1 * (v / 2 + 2 * w), v / 2 + 2 * w, 0} end},
       {Optim.new(:adamw, weight_decay: 0.1),
        fn {w, m, v}, t ->
          {m, v} = {0.9 * m + 0.1 * 2 * w, 0.999 * v + 0.001 * 4 * w * w}
-         {w - 0.1 * (m / (1 - 0.9 ** t) / (:math.sqrt(v / (1 - 0.999 ** t)) + 1.0e-8) + 0.1 * w), m, v}
+
+         {w - 0.1 * (m / (1 - 0.9 ** t) / (:math.sqrt(v / (1 - 0.999 ** t)) + 1.0e-8) + 0.1 * w),
+          m, v}
        end}
     ]
 
@@ -79,7 +96,12 @@ defmodule Tenport.JitTest do
         )
 
       first = %{w: Tensor.new(3.0, device: device)}
-      {last, _} = Enum.reduce(1..10, {first, Optim.init(optimizer, first)}, fn _, pair -> step.(pair, 0.1) end)
+
+      {last, _} =
+        Enum.reduce(1..10, {first, Optim.init(optimizer, first)}, fn _, pair ->
+          step.(pair, 0.1)
+        end)
+
       assert_close(last.w, elem(Enum.reduce(1..10, {3.0, 0, 0}, &formula.(&2, &1)), 0))
       assert_refused(:freed, "donated", fn -> Tensor.item(first.w) end)
     end
@@ -103,13 +125,19 @@ defmodule Tenport.JitTest do
   test "explain and profile", %{tmp_dir: folder} do
     fun = Tenport.jit(&(&1 |> NN.layer_norm() |> NN.softmax()))
     x = Tensor.normal([2048, 1024], seed: 1)
-    assert %{steps: [%{results: ["f32[2048, 1024]"]}], arena_bytes: 0} = report = Tenport.explain(fun, [x])
+
+    assert %{steps: [%{results: ["f32[2048, 1024]"]}], arena_bytes: 0} =
+             report = Tenport.explain(fun, [x])
+
     assert to_string(report) =~ ~r/1 steps on .*16.0 MiB  fused\(reduce_sum/s
 
     path = Path.join(folder, "trace.json")
     assert [{name, 1, time}] = Tenport.Report.by_kernel(Tenport.profile(fun, [x], trace: path))
     assert name =~ "exp" and time > 0
-    check = "import json, sys; (e,) = json.load(open(sys.argv[1]))['traceEvents']; print(e['ph'], e['dur'] > 0)"
+
+    check =
+      "import json, sys; (e,) = json.load(open(sys.argv[1]))['traceEvents']; print(e['ph'], e['dur'] > 0)"
+
     assert System.cmd("python3", ["-c", check, path]) == {"X True\n", 0}
   end
 end

@@ -6,7 +6,9 @@ defmodule Tenport.MemoryTest do
   defp collected(server), do: with(:ok <- Tenport.collect(server: server), do: live(server))
 
   test "what no process holds is freed, and the rest is kept", %{server: server} do
-    kept = Task.await(Task.async(fn -> Tensor.add(Tensor.ones([2], server: server), 1) end), :infinity)
+    kept =
+      Task.await(Task.async(fn -> Tensor.add(Tensor.ones([2], server: server), 1) end), :infinity)
+
     table = :ets.new(:holder, [])
     :ets.insert(table, {:tensor, Tensor.negate(kept)})
     assert collected(server) == 2
@@ -17,7 +19,11 @@ defmodule Tenport.MemoryTest do
   end
 
   test "handles are swept with no call at all", %{server: server} do
-    Task.await(Task.async(fn -> Tensor.top_k(Tensor.ones([3], server: server)) && :ok end), :infinity)
+    Task.await(
+      Task.async(fn -> Tensor.top_k(Tensor.ones([3], server: server)) && :ok end),
+      :infinity
+    )
+
     eventually(fn -> live(server) == 0 end)
   end
 
@@ -27,7 +33,11 @@ defmodule Tenport.MemoryTest do
     sums =
       Task.async_stream(
         1..8,
-        fn _ -> Tensor.item(Enum.reduce(1..3000, Tensor.new(0, server: server), fn _, x -> Tensor.add(x, 1) end)) end,
+        fn _ ->
+          Tensor.item(
+            Enum.reduce(1..3000, Tensor.new(0, server: server), fn _, x -> Tensor.add(x, 1) end)
+          )
+        end,
         max_concurrency: 8,
         timeout: :infinity
       )
@@ -65,28 +75,47 @@ defmodule Tenport.MemoryTest do
 
     assert_received inner
     assert_refused(:freed, [], fn -> Tensor.to_list(inner) end)
-    assert_raise RuntimeError, fn -> Tenport.scope(fn -> raise inspect(Tensor.exp(outside).shape) end) end
+
+    assert_raise RuntimeError, fn ->
+      Tenport.scope(fn -> raise inspect(Tensor.exp(outside).shape) end)
+    end
+
     assert collected(server) == 3
-    assert Enum.map([outside, sum, later.()], &Tensor.to_list/1) == [[1.0, 1.0], 6.0, [-3.0, -3.0]]
+
+    assert Enum.map([outside, sum, later.()], &Tensor.to_list/1) == [
+             [1.0, 1.0],
+             6.0,
+             [-3.0, -3.0]
+           ]
   end
 
   test "a loop that never frees keeps few of its large results", %{server: server} do
     x = Tensor.ones([4_000_000], server: server)
-    assert Tensor.item(Tensor.mean(Enum.reduce(1..200, x, fn _, x -> Tensor.add(x, 1) end))) == 201.0
+
+    assert Tensor.item(Tensor.mean(Enum.reduce(1..200, x, fn _, x -> Tensor.add(x, 1) end))) ==
+             201.0
+
     assert {:ok, %{peak_bytes: peak}} = Tenport.memory(server: server)
     assert peak < 12 * 16_000_000
   end
 
   test "a result that comes too late is freed", %{server: server} do
     x = Tensor.ones([2], server: server)
-    assert_refused(:timeout, [], fn -> Tenport.call("sleep", [0.2], server: server, timeout: 0) end)
+
+    assert_refused(:timeout, [], fn ->
+      Tenport.call("sleep", [0.2], server: server, timeout: 0)
+    end)
+
     assert_refused(:timeout, [], fn -> Tenport.call("doubled", [x], timeout: 0) end)
     assert collected(server) == 1
     assert Tensor.to_list(x) == [1.0, 1.0]
   end
 
   test "out of memory is an error, and the next call works", %{server: server} do
-    assert_refused(:out_of_memory, "#{2 ** 41} bytes", fn -> Tensor.ones([2 ** 39], server: server) end)
+    assert_refused(:out_of_memory, "#{2 ** 41} bytes", fn ->
+      Tensor.ones([2 ** 39], server: server)
+    end)
+
     assert Tensor.item(Tensor.ones([], server: server)) == 1.0
   end
 end

@@ -5,13 +5,15 @@ defmodule Tenport.ProtocolTest do
   # What each frame in protocol/golden.txt means.
   @golden %{
     "hello" => {"t", ["hello", 1, true], nil},
-    "tensor" => {nil, ["tensor", 1, [2], :f32, "cpu", 8], <<1.5::float-little-32, -2::float-little-32>>},
+    "tensor" =>
+      {nil, ["tensor", 1, [2], :f32, "cpu", 8], <<1.5::float-little-32, -2::float-little-32>>},
     "op" => {"t", ["op", 2, 1, "multiply", %{}, [1, [2.0]], nil, false], nil},
     "op.reply" => {"t", ["ok", [[[[2], "f32", "cpu"]], false]], nil},
     "read" => {"t", ["read", 2, nil], nil},
     "read.reply" => {"t", ["data", 0], <<3::float-little-32, -4::float-little-32>>},
     "bad" => {"t", ["op", 3, 1, "sum", %{axes: [1]}, [2], nil, false], nil},
-    "bad.reply" => {"t", ["error", "invalid_argument", "sum: axis 1 is out of range for shape [2]"], nil},
+    "bad.reply" =>
+      {"t", ["error", "invalid_argument", "sum: axis 1 is out of range for shape [2]"], nil},
     "buffer" => {nil, ["buffer", 4, [1], :s8, "cpu", 1], <<-3>>},
     "submit" => {"t", ["submit", 5, ["relu", [4], [4], %{}]], nil},
     "submit.reply" => {"t", ["ok", 1], nil},
@@ -22,7 +24,10 @@ defmodule Tenport.ProtocolTest do
 
   test "golden frames" do
     frames =
-      for [name, hex] <- Regex.scan(~r/^([\w.]+) +(\w+)$/m, File.read!(root("protocol/golden.txt")), capture: :all_but_first),
+      for [name, hex] <-
+            Regex.scan(~r/^([\w.]+) +(\w+)$/m, File.read!(root("protocol/golden.txt")),
+              capture: :all_but_first
+            ),
           into: %{},
           do: {name, Base.decode16!(hex, case: :lower)}
 
@@ -40,13 +45,27 @@ defmodule Tenport.ProtocolTest do
     size = Enum.random([0, 1, 15, 16, 31, 32, 255, 256])
 
     case :rand.uniform(if depth > 0, do: 7, else: 5) do
-      1 -> Enum.random([nil, true, false, :nan, :infinity, :neg_infinity, -0.0, 2 ** 64 - 1])
-      2 -> Enum.random([1, -1]) * (2 ** Enum.random([0, 5, 7, 8, 15, 16, 31, 32, 62]) + Enum.random(-1..1))
-      3 -> :rand.normal() * 10.0 ** Enum.random(-300..300)
-      4 -> String.duplicate(Enum.random(["a", "é"]), size)
-      5 -> <<255>> <> :rand.bytes(size)
-      6 -> for _ <- 1..min(size, 20)//1, do: term(depth - 1)
-      7 -> Map.new(1..min(size, 20)//1, &{"k#{&1}", term(depth - 1)})
+      1 ->
+        Enum.random([nil, true, false, :nan, :infinity, :neg_infinity, -0.0, 2 ** 64 - 1])
+
+      2 ->
+        Enum.random([1, -1]) *
+          (2 ** Enum.random([0, 5, 7, 8, 15, 16, 31, 32, 62]) + Enum.random(-1..1))
+
+      3 ->
+        :rand.normal() * 10.0 ** Enum.random(-300..300)
+
+      4 ->
+        String.duplicate(Enum.random(["a", "é"]), size)
+
+      5 ->
+        <<255>> <> :rand.bytes(size)
+
+      6 ->
+        for _ <- 1..min(size, 20)//1, do: term(depth - 1)
+
+      7 ->
+        Map.new(1..min(size, 20)//1, &{"k#{&1}", term(depth - 1)})
     end
   end
 

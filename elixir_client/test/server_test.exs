@@ -10,7 +10,9 @@ defmodule Tenport.ServerTest do
     {:ok, buffer} = Tenport.buffer([1], [1], :f32, server: server)
     {:ok, %{os_pid: pid}} = Tenport.info(server: server)
 
-    assert_refused(:server_down, "Python process", fn -> Tenport.call("die", [], server: server) end)
+    assert_refused(:server_down, "Python process", fn ->
+      Tenport.call("die", [], server: server)
+    end)
 
     new = Tensor.new([5], server: server)
     assert Tensor.item(double.(new)) == 10
@@ -25,20 +27,32 @@ defmodule Tenport.ServerTest do
 
   test "servers are separate" do
     {a, b} = {own_server(), own_server()}
-    assert_refused(:device_mismatch, "servers", fn -> Tensor.add(Tensor.new(1, server: a), Tensor.new(1, server: b)) end)
+
+    assert_refused(:device_mismatch, "servers", fn ->
+      Tensor.add(Tensor.new(1, server: a), Tensor.new(1, server: b))
+    end)
+
     assert {:error, %{code: :server_down}} = Tenport.info(server: :no_such_server)
   end
 
   test "a server that cannot start says why" do
-    assert {:error, %{code: :server_down, message: message}} = Tenport.info(server: own_server(python: "/no/python"))
+    assert {:error, %{code: :server_down, message: message}} =
+             Tenport.info(server: own_server(python: "/no/python"))
+
     assert message =~ "/no/python"
-    assert {:error, %{message: message}} = Tenport.info(server: own_server(plugins: ["no_such_module"]))
+
+    assert {:error, %{message: message}} =
+             Tenport.info(server: own_server(plugins: ["no_such_module"]))
+
     assert message =~ "No module named 'no_such_module'"
   end
 
   test "plugins take tensors by reference, and their logs reach Logger" do
     server = own_server()
-    assert %{"twice" => twice, "count" => 2} = Tenport.call("sample.doubled", [Tensor.new([1, 2], server: server)])
+
+    assert %{"twice" => twice, "count" => 2} =
+             Tenport.call("sample.doubled", [Tensor.new([1, 2], server: server)])
+
     assert Tensor.to_list(twice) == [2, 4]
     assert capture_log(fn -> Tenport.call("shout", ["."], server: server) end) =~ "[warning] ."
     assert_refused(:plugin_error, "own words", fn -> Tenport.call("fail", [], server: server) end)
@@ -65,7 +79,16 @@ defmodule Tenport.ServerTest do
     """
 
     arguments = [root("tests/plugins/sample.py"), Path.join(folder, "marker")]
-    {output, 137} = System.cmd("elixir", ["-pa", Application.app_dir(:tenport, "ebin"), "-e", script, "--" | arguments])
+
+    {output, 137} =
+      System.cmd("elixir", [
+        "-pa",
+        Application.app_dir(:tenport, "ebin"),
+        "-e",
+        script,
+        "--" | arguments
+      ])
+
     eventually(fn -> not os_alive?(String.to_integer(String.trim(output))) end)
   end
 end

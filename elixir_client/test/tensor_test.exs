@@ -11,7 +11,10 @@ defmodule Tenport.TensorTest do
 
     for %{example: {call, result}} <- Tenport.OpTable.all() do
       # The examples name no device, so tracing gives them this server's.
-      run = fn -> elem(Code.eval_string("alias Tenport.{NN, Optim, Tensor}, warn: false; " <> call), 0) end
+      run = fn ->
+        elem(Code.eval_string("alias Tenport.{NN, Optim, Tensor}, warn: false; " <> call), 0)
+      end
+
       got = Tenport.jit(run, server: server).()
       assert Enum.all?(Tenport.Tree.tensors(got), &(&1.device == device))
       assert_close(got, elem(Code.eval_string(result), 0), 1.0e-4)
@@ -30,7 +33,9 @@ defmodule Tenport.TensorTest do
     for dtype <- [:f16, :bf16, :f32, :f64] do
       tensor = Tensor.new(special, dtype: dtype, device: device)
       assert Tensor.to_list(Tensor.multiply(tensor, 1)) === special
-      assert Tensor.item(Tensor.add(Tensor.slice(tensor, [5], [1]), :neg_infinity)) == :neg_infinity
+
+      assert Tensor.item(Tensor.add(Tensor.slice(tensor, [5], [1]), :neg_infinity)) ==
+               :neg_infinity
     end
 
     ends = [0, 2 ** 64 - 1]
@@ -83,7 +88,8 @@ defmodule Tenport.TensorTest do
           {:invalid_argument, [":f8"], fn -> Tensor.new([1], dtype: :f8) end},
           {:shape_mismatch, ["8 bytes", "3"], fn -> Tensor.from_binary("abc", [2], :f32) end},
           {:shape_mismatch, ["item", "[2, 3]"], fn -> Tensor.item(x) end},
-          {:shape_mismatch, ["backward", "[2, 3]"], fn -> Tensor.backward(Tensor.parameter(x)) end},
+          {:shape_mismatch, ["backward", "[2, 3]"],
+           fn -> Tensor.backward(Tensor.parameter(x)) end},
           {:device_unavailable, ["cuda:9"], fn -> Tensor.new([1], device: "cuda:9") end},
           {:device_unavailable, ["cuda:9"], fn -> Tensor.to(x, "cuda:9") end},
           {:limit_exceeded, ["zeros"], fn -> Tensor.zeros([2 ** 41]) end}
@@ -92,7 +98,9 @@ defmodule Tenport.TensorTest do
     end
 
     if device != "cpu" do
-      assert_refused(:device_mismatch, ["add", device, "cpu"], fn -> Tensor.add(x, Tensor.to(x, "cpu")) end)
+      assert_refused(:device_mismatch, ["add", device, "cpu"], fn ->
+        Tensor.add(x, Tensor.to(x, "cpu"))
+      end)
     end
 
     assert Tensor.item(Tensor.sum(x)) == 6.0
@@ -108,7 +116,10 @@ defmodule Tenport.TensorTest do
              "#Tenport.Tensor<f32[2, 2] on cpu [[0.1, :nan], [-2.0, 1.0e10]]>"
 
     large = Tensor.iota([1000, 1000], device: "cpu")
-    assert inspect(large, limit: 3) == "#Tenport.Tensor<s32[1000, 1000] on cpu [[0, 1, 2, ...], ...]>"
+
+    assert inspect(large, limit: 3) ==
+             "#Tenport.Tensor<s32[1000, 1000] on cpu [[0, 1, 2, ...], ...]>"
+
     assert byte_size(inspect(large, limit: :infinity)) < 6000
     :ok = Tenport.free(large)
     assert inspect(large) =~ "(freed)"
@@ -127,13 +138,21 @@ defmodule Tenport.TensorTest do
     path = Path.join(folder, "my weights.safetensors")
     :ok = Tenport.Safetensors.save(path, %{"w" => Tensor.new([1.5, 2.5]), n: Tensor.new(3)})
     loaded = Tenport.Safetensors.load(path, dtype: :bf16)
-    assert Tenport.Tree.map(loaded, &{&1.dtype, Tensor.to_list(&1)}) == %{"w" => {:bf16, [1.5, 2.5]}, "n" => {:s32, 3}}
+
+    assert Tenport.Tree.map(loaded, &{&1.dtype, Tensor.to_list(&1)}) == %{
+             "w" => {:bf16, [1.5, 2.5]},
+             "n" => {:s32, 3}
+           }
+
     assert_refused(:file_error, "nowhere", fn -> Tenport.Safetensors.load("nowhere") end)
   end
 
   test "concurrent callers each get their own answer" do
     results =
-      Task.async_stream(1..300, &(Tensor.new([&1]) |> Tensor.multiply(2) |> Tensor.item()), max_concurrency: 300, timeout: :infinity)
+      Task.async_stream(1..300, &(Tensor.new([&1]) |> Tensor.multiply(2) |> Tensor.item()),
+        max_concurrency: 300,
+        timeout: :infinity
+      )
 
     assert Enum.to_list(results) == for(n <- 1..300, do: {:ok, 2 * n})
   end

@@ -33,6 +33,8 @@ def serve(stdio: bool, plugin_names: list[str]) -> None:
     # Before NumPy is imported, so that the fork is small and has no threads.
     watchdog.start(reader, writer)
 
+    # OpenBLAS's idle threads would otherwise spin on the cores that fused kernels need next.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     import numpy as np
 
     from tenport.channel import Channel
@@ -45,12 +47,16 @@ def serve(stdio: bool, plugin_names: list[str]) -> None:
     channel = Channel(reader, writer)
     session = Session()
     server = Server(channel, session)
-    logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[server.log_handler()])
+    logging.basicConfig(
+        level=logging.WARNING, format="%(message)s", handlers=[server.log_handler()]
+    )
     logging.captureWarnings(True)
     try:
         session.plugins = plugins.load(plugin_names)
     except Exception as error:
-        channel.send(frames.encode([None, "error", "plugin_error", plugins.blame("a plugin", error)]))
+        channel.send(
+            frames.encode([None, "error", "plugin_error", plugins.blame("a plugin", error)])
+        )
         sys.exit(1)
 
     # Compiling makes many small objects and few cycles, so look for cycles less often.

@@ -5,6 +5,7 @@ import fcntl
 import os
 import select
 import threading
+import time
 
 from tenport import limits
 from tenport.wire.frames import LENGTH, Bytes
@@ -21,6 +22,9 @@ class Channel:
     def __init__(self, reader: int, writer: int) -> None:
         self._reader, self._writer = reader, writer
         self._writing = threading.Lock()
+        watched = select.poll()
+        watched.register(reader, select.POLLIN)
+        self._poll = watched.poll
         for descriptor in (reader, writer):
             os.set_blocking(descriptor, True)
             with contextlib.suppress(OSError, AttributeError):
@@ -28,6 +32,12 @@ class Channel:
 
     def is_readable(self, seconds: float) -> bool:
         return bool(select.select([self._reader], [], [], seconds)[0])
+
+    def linger(self, seconds: float) -> None:
+        """Stays awake for a moment, in case more is coming. Waking up takes longer than most ops."""
+        deadline = time.perf_counter() + seconds
+        while not self._poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
 
     def receive(self) -> list[Bytes]:
         """Waits for at least one frame. Raises EOFError when the other side has closed."""
@@ -69,6 +79,9 @@ class Channel:
         with self._writing:
             sent = os.writev(self._writer, (head, payload))
             if sent < len(head) + len(payload):
-                for rest in (memoryview(head)[sent:], memoryview(payload)[max(0, sent - len(head)) :]):
+                for rest in (
+                    memoryview(head)[sent:],
+                    memoryview(payload)[max(0, sent - len(head)) :],
+                ):
                     while rest:
                         rest = rest[os.write(self._writer, rest) :]

@@ -47,7 +47,14 @@ class Client:
         self._inbox: deque[tuple[Any, ...]] = deque()
         source = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "tenport", "serve", "--stdio", *(f"--plugin={p}" for p in plugins)],
+            [
+                sys.executable,
+                "-m",
+                "tenport",
+                "serve",
+                "--stdio",
+                *(f"--plugin={p}" for p in plugins),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(source), **(env or {})},
@@ -119,11 +126,17 @@ class Client:
         return np.frombuffer(raw, dtypes.named(x.dtype).numpy).reshape(x.shape)
 
     def op(self, name: str, *operands: Operand, **params: Any) -> Any:
-        """Applies an op to its operands, in the order of its signature. Gives a tensor or a list."""
+        """Applies an op to its operands, in its signature's order. Gives a tensor or a list."""
         count = OPS[name].results if name in OPS else 1
-        device = None if any(isinstance(x, Remote) for x in operands) and not self._tracing else self.device
+        device = (
+            None
+            if any(isinstance(x, Remote) for x in operands) and not self._tracing
+            else self.device
+        )
         first = self.ids(count)
-        types, _ = self.request("op", first, count, name, params, on_wire(operands), device, self._tracing)
+        types, _ = self.request(
+            "op", first, count, name, params, on_wire(operands), device, self._tracing
+        )
         results = [Remote(first + i, *type_) for i, type_ in enumerate(types)]
         return results if count > 1 else results[0]
 

@@ -63,7 +63,9 @@ def _entry(name: str, fields: Any, start: int, size: int) -> Entry:
     if a < 0 or b - a != needed:
         raise invalid(f"tensor {show(name)} needs {needed} bytes, but has bytes {a} to {b}")
     if start + b > size:
-        raise invalid(f"it is truncated: {show(name)} ends at byte {start + b}, and there are {size}")
+        raise invalid(
+            f"it is truncated: {show(name)} ends at byte {start + b}, and there are {size}"
+        )
     return Entry(tuple(shape), _DTYPES[kind], start + a)
 
 

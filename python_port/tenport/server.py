@@ -27,6 +27,7 @@ _PROMPT = frozenset({"submit", "poll", "wait", "cancel"})
 # Until these have run, what a later `submit` or `poll` names is not settled.
 _SETTLING = _PROMPT | {"pipeline_add"}
 _TICK_SECONDS = 0.01
+_LINGER_SECONDS = float(os.environ.get("LINGER", 200e-6))
 _DOZE_AFTER_TICKS = 100
 # The standby thread stops reading at this much unanswered input, and the pipe then fills.
 _BACKLOG_BYTES = 8 << 20
@@ -57,6 +58,7 @@ class Server:
             with self._reading:
                 if not queue:
                     self._backlog = 0
+                    self._channel.linger(_LINGER_SECONDS)
                     try:
                         self._read()
                     except EOFError:
@@ -67,12 +69,12 @@ class Server:
                 self._wake.set()
             while queue:
                 item = queue.popleft()
-                if isinstance(item, Command):
-                    self._run(item)
-                else:
+                if isinstance(item, tuple):
                     self._answer(item)
-                    self._settled += item[1] in _SETTLING
-                del item
+                    if item[1] in _SETTLING:
+                        self._settled += 1
+                else:
+                    self._run(item)
             self._working = False
 
     def _stand_by(self) -> None:
@@ -114,10 +116,14 @@ class Server:
                 self._queue.append(message)
 
     def _answered_early(self, message: Items) -> bool:
-        """A request that fails here gets its turn in the queue: what it names may be made by then."""
+        """A request that fails here is queued, since what it names may exist by its turn."""
         handler, arguments = HANDLERS[message[1]], message[2:]
         blocked = message[1] == "submit" and self._unsettled != self._settled
-        if message[1] not in _PROMPT or blocked or tuple(map(type, arguments)) not in handler.signatures:
+        if (
+            message[1] not in _PROMPT
+            or blocked
+            or tuple(map(type, arguments)) not in handler.signatures
+        ):
             return False
         try:
             result = handler.function(self._session, *arguments)

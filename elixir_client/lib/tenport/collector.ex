@@ -118,7 +118,7 @@ defmodule Tenport.Collector do
 
   @impl true
   def handle_info(:tick, state) do
-    if state.dropped && Token.resolve(state.dropped),
+    if state.dropped && Token.alive?(state.dropped),
       do: Logger.warning("Tenport cannot see garbage collection on this OTP; use free or scope")
 
     sweep(state, true)
@@ -136,12 +136,17 @@ defmodule Tenport.Collector do
   defp sweep(%{connection: connection, canary: {_, canary}}, full?) do
     %{young: young, old: old, ranges: ranges} = connection.collector
 
-    if Token.resolve(canary) do
+    if Token.alive?(canary) do
       if full?, do: drop_orphaned_functions(connection.functions)
       elders = if full? or size(old) <= @few_rows, do: dead_rows(old), else: []
-      runs = for {first, _, count} <- dead_rows(ranges), id <- first..(first + count - 1)//1, do: id
+
+      runs =
+        for {first, _, count} <- dead_rows(ranges), id <- first..(first + count - 1)//1, do: id
+
       ids = sweep_young(young, old) ++ Enum.map(elders, &elem(&1, 0)) ++ runs
-      for some <- Enum.chunk_every(ids, 100_000), do: Request.cast(connection, ["release", some], nil)
+
+      for some <- Enum.chunk_every(ids, 100_000),
+          do: Request.cast(connection, ["release", some], nil)
     else
       Logger.error("Tenport: a live token looks dead, so no handle is freed")
     end
@@ -156,21 +161,28 @@ defmodule Tenport.Collector do
 
   defp sweep_young(young, old) do
     Enum.reduce(:ets.tab2list(young), [], fn {id, weak, age} = row, dead ->
-      live? = Token.resolve(weak) != nil
+      live? = Token.alive?(weak)
       if live? and age >= @old_age, do: :ets.insert(old, row)
-      if live? and age < @old_age, do: :ets.update_element(young, id, {3, age + 1}), else: :ets.delete(young, id)
+
+      if live? and age < @old_age,
+        do: :ets.update_element(young, id, {3, age + 1}),
+        else: :ets.delete(young, id)
+
       if live?, do: dead, else: [id | dead]
     end)
   end
 
   # Taken only after probing: a range's token also dies when its owner has removed the row.
   defp dead_rows(table) do
-    for {id, weak, _} <- :ets.tab2list(table), !Token.resolve(weak), row <- :ets.take(table, id), do: row
+    for {id, weak, _} <- :ets.tab2list(table),
+        not Token.alive?(weak),
+        row <- :ets.take(table, id),
+        do: row
   end
 
   defp drop_orphaned_functions(functions) do
     for owner <- Enum.uniq(:ets.select(functions, [{{:_, :"$1", :_, :_}, [], [:"$1"]}])),
-        !Token.resolve(owner),
+        not Token.alive?(owner),
         do: :ets.match_delete(functions, {:_, owner, :_, :_})
   end
 

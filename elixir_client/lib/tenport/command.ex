@@ -28,7 +28,10 @@ defmodule Tenport.Command do
   @doc false
   @spec ask(t(), String.t(), timeout()) :: term()
   def ask(%__MODULE__{handle: handle}, name, timeout),
-    do: Request.call(Handle.connection!([handle], name), [name, handle.id], handle, timeout: timeout)
+    do:
+      Request.call(Handle.connection!([handle], name), [name, handle.id], handle,
+        timeout: timeout
+      )
 
   def ask(other, name, _timeout), do: Error.invalid!("#{name}: expected a command", other)
 

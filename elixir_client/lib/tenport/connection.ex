@@ -7,7 +7,17 @@ defmodule Tenport.Connection do
   require Logger
   alias Tenport.{Collector, Error, Python, Server, Wire}
 
-  defstruct [:server, :pid, :port, :incarnation, :device, :ids, :signatures, :functions, :collector]
+  defstruct [
+    :server,
+    :pid,
+    :port,
+    :incarnation,
+    :device,
+    :ids,
+    :signatures,
+    :functions,
+    :collector
+  ]
 
   @type t :: %__MODULE__{
           server: pid(),
@@ -64,7 +74,10 @@ defmodule Tenport.Connection do
 
     connection = %{connection | collector: Collector.start_link(connection)}
     {:ok, _} = Registry.register(Tenport.Registry, {:server, server}, connection)
-    {:ok, _} = Registry.register(Tenport.Registry, {:incarnation, connection.incarnation}, connection)
+
+    {:ok, _} =
+      Registry.register(Tenport.Registry, {:incarnation, connection.incarnation}, connection)
+
     {:ok, connection}
   rescue
     error in Error -> {:stop, {:shutdown, error}}

@@ -17,15 +17,20 @@ defmodule Tenport.Device do
   def ask(name, opts, []) when is_list(opts) and opts != [], do: ask(name, nil, opts)
 
   def ask(name, device, opts) do
-    {connection, device} = Context.place([device: device] ++ Error.options!(opts, [:server], name))
+    {connection, device} =
+      Context.place([device: device] ++ Error.options!(opts, [:server], name))
+
     connection |> Request.call([name, device]) |> atomize()
   end
 
   @spec connection(keyword(), String.t()) :: Tenport.Connection.t()
-  def connection(opts, name), do: Server.connection(Error.options!(opts, [:server], name)[:server])
+  def connection(opts, name),
+    do: Server.connection(Error.options!(opts, [:server], name)[:server])
 
   @spec atomize(term()) :: term()
-  def atomize(%{} = map), do: Map.new(map, fn {key, value} -> {@atoms[key] || key, atomize(value)} end)
+  def atomize(%{} = map),
+    do: Map.new(map, fn {key, value} -> {@atoms[key] || key, atomize(value)} end)
+
   def atomize(list) when is_list(list), do: Enum.map(list, &atomize/1)
   def atomize(other), do: other
 end

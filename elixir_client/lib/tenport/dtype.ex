@@ -9,7 +9,9 @@ defmodule Tenport.Dtype do
 
   # {dtype, bits, bits in the fraction}
   @floats [{:f16, 16, 10}, {:bf16, 16, 7}, {:f32, 32, 23}, {:f64, 64, 52}]
-  @integers for sign <- ~w(s u), bits <- [8, 16, 32, 64], do: {:"#{sign}#{bits}", bits, sign == "s"}
+  @integers for sign <- ~w(s u),
+                bits <- [8, 16, 32, 64],
+                do: {:"#{sign}#{bits}", bits, sign == "s"}
   @names Enum.map(@floats ++ @integers, &elem(&1, 0))
 
   @doc false
@@ -74,7 +76,8 @@ defmodule Tenport.Dtype do
     infinity = (2 ** (bits - 1 - fraction) - 1) <<< fraction
 
     if name != :bf16 do
-      defp element(x, unquote(name)) when is_number(x), do: <<x::float-little-size(unquote(bits))>>
+      defp element(x, unquote(name)) when is_number(x),
+        do: <<x::float-little-size(unquote(bits))>>
     end
 
     for {atom, pattern} <- [
@@ -92,7 +95,8 @@ defmodule Tenport.Dtype do
   @spec unpack(binary(), t()) :: [value()]
   for {name, bits, signed?} <- @integers do
     if signed? do
-      def unpack(data, unquote(name)), do: for(<<n::signed-little-size(unquote(bits)) <- data>>, do: n)
+      def unpack(data, unquote(name)),
+        do: for(<<n::signed-little-size(unquote(bits)) <- data>>, do: n)
     else
       def unpack(data, unquote(name)), do: for(<<n::little-size(unquote(bits)) <- data>>, do: n)
     end

@@ -13,7 +13,8 @@ defmodule Tenport.Error do
 
   @doc false
   @spec raise!(atom(), String.t()) :: no_return()
-  def raise!(code, message) when code in @codes, do: raise(__MODULE__, code: code, message: message)
+  def raise!(code, message) when code in @codes,
+    do: raise(__MODULE__, code: code, message: message)
 
   @doc false
   @spec invalid!(String.t(), term()) :: no_return()
@@ -59,7 +60,11 @@ defmodule Tenport.Error do
 
       [key | _] ->
         known = if allowed == [], do: "none", else: Enum.join(allowed, ", ")
-        raise!(:invalid_argument, "#{name}: unknown option #{inspect(key)}; the options are: #{known}")
+
+        raise!(
+          :invalid_argument,
+          "#{name}: unknown option #{inspect(key)}; the options are: #{known}"
+        )
     end
   end
 end

@@ -5,9 +5,14 @@ defmodule Tenport.Grad do
 
   @spec value_and_grad(Tree.t(), (Tree.t() -> term())) :: {term(), Tree.t()}
   def value_and_grad(params, fun) do
-    is_function(fun, 1) or Error.invalid!("value_and_grad: expected a function of one argument", fun)
+    is_function(fun, 1) or
+      Error.invalid!("value_and_grad: expected a function of one argument", fun)
+
     {tensors, template} = Tree.split(params, true)
-    tensors != [] or Error.invalid!("value_and_grad: expected tensors to differentiate by", params)
+
+    tensors != [] or
+      Error.invalid!("value_and_grad: expected tensors to differentiate by", params)
+
     handles = Enum.map(tensors, &Results.handle!(&1, "value_and_grad"))
     watched = Results.call(handles, length(handles), "watch", [ids(handles), Context.tracing?()])
     handles = Enum.map(watched, & &1.handle)

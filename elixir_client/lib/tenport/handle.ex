@@ -94,7 +94,11 @@ defmodule Tenport.Handle do
 
   @spec stale!(String.t() | atom()) :: no_return()
   def stale!(name),
-    do: Error.raise!(:stale_handle, "#{name}: the handle's server has stopped, and its data is gone")
+    do:
+      Error.raise!(
+        :stale_handle,
+        "#{name}: the handle's server has stopped, and its data is gone"
+      )
 
   @doc "Frees handles of one connection now. Any that is already freed is passed over."
   @spec free([t()]) :: :ok

@@ -8,15 +8,28 @@ defimpl Inspect, for: Tenport.Tensor do
 
   @impl true
   def inspect(tensor, opts) do
-    head = "#{tensor.dtype}#{Kernel.inspect(tensor.shape, charlists: :as_lists)} on #{tensor.device}"
+    head =
+      "#{tensor.dtype}#{Kernel.inspect(tensor.shape, charlists: :as_lists)} on #{tensor.device}"
+
     limit = min(opts.limit, @most)
-    read = fn -> Transfer.read(tensor.handle, "inspect", limit * Dtype.size(tensor.dtype), @timeout_ms) end
+
+    read = fn ->
+      Transfer.read(tensor.handle, "inspect", limit * Dtype.size(tensor.dtype), @timeout_ms)
+    end
 
     body =
       case Error.attempt(read) do
-        {:error, %{code: :invalid_argument, message: "read: a tensor inside jit" <> _}} -> "(traced)"
-        {:error, %{code: code}} -> "(#{code})"
-        data -> values(Enum.map(Dtype.unpack(data, tensor.dtype), &text(&1, tensor.dtype)), tensor.shape)
+        {:error, %{code: :invalid_argument, message: "read: a tensor inside jit" <> _}} ->
+          "(traced)"
+
+        {:error, %{code: code}} ->
+          "(#{code})"
+
+        data ->
+          values(
+            Enum.map(Dtype.unpack(data, tensor.dtype), &text(&1, tensor.dtype)),
+            tensor.shape
+          )
       end
 
     group(concat([nest(concat(["#Tenport.Tensor<", head, break(" "), body]), 2), ">"]))

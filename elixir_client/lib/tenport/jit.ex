@@ -26,7 +26,8 @@ defmodule Tenport.Jit do
       do: fn unquote_splicing(arguments) -> call(jit, unquote(arguments)) end
   end
 
-  defp closure(_jit, arity), do: Error.invalid!("jit: the arity must be at most #{@max_arity}", arity)
+  defp closure(_jit, arity),
+    do: Error.invalid!("jit: the arity must be at most #{@max_arity}", arity)
 
   @doc "What is behind a function from `wrap/2`; for any other function, a new one."
   @spec of(function()) :: t()
@@ -38,14 +39,18 @@ defmodule Tenport.Jit do
   end
 
   defp new(fun, opts) when is_function(fun) do
-    {donate, place} = opts |> Error.options!([:donate, :device, :server], "jit") |> Keyword.pop(:donate, [])
+    {donate, place} =
+      opts |> Error.options!([:donate, :device, :server], "jit") |> Keyword.pop(:donate, [])
+
     {:arity, arity} = Function.info(fun, :arity)
 
     unless is_list(donate) and Enum.all?(donate, &(&1 in 0..(arity - 1)//1)),
       do: Error.invalid!("jit: donate must list positions among #{arity} arguments", donate)
 
     # With no tensor among its arguments, a function runs where its captured tensors are.
-    captured = for t <- Enum.take(Tree.tensors(fun), 1), do: [device: t.device, server: Tensor.server(t)]
+    captured =
+      for t <- Enum.take(Tree.tensors(fun), 1), do: [device: t.device, server: Tensor.server(t)]
+
     token = Token.new()
     place = Keyword.merge(List.first(captured, []), place)
     %__MODULE__{fun: fun, token: token, weak: Token.weak(token), donate: donate, place: place}
@@ -65,8 +70,12 @@ defmodule Tenport.Jit do
     tensors =
       Results.make(connection, count, fn first ->
         message = ["run", first, count, id, wire]
+
         # A call waits if it may fail: to compile, or on its values. It then raises, having lost nothing.
-        if new? or trace.checked?, do: Request.call(connection, message, hold), else: Request.cast(connection, message, hold)
+        if new? or trace.checked?,
+          do: Request.call(connection, message, hold),
+          else: Request.cast(connection, message, hold)
+
         if jit.donate != [], do: give_up(jit, arguments)
         types
       end)
@@ -117,7 +126,8 @@ defmodule Tenport.Jit do
     {leaves, template} = Tree.split(arguments, true)
 
     if other = Enum.find(leaves, &(is_map(&1) and &1.device != device)),
-      do: Error.raise!(:device_mismatch, "jit: the arguments are on #{device} and #{other.device}")
+      do:
+        Error.raise!(:device_mismatch, "jit: the arguments are on #{device} and #{other.device}")
 
     kinds = Enum.map(leaves, &placeholder/1)
     ask = &Results.types(Request.call(connection, ["placeholders", &1, kinds, device]))
@@ -132,17 +142,31 @@ defmodule Tenport.Jit do
 
     [input_ids, output_ids] = for side <- [inputs, outputs], do: Enum.map(side, & &1.handle.id)
     message = &["compile", &1, input_ids, output_ids, donated(jit, arguments)]
-    {[handle], [described, checked?]} = Handle.make(connection, 1, &{[0], Request.call(connection, message.(&1), handles)})
+
+    {[handle], [described, checked?]} =
+      Handle.make(connection, 1, &{[0], Request.call(connection, message.(&1), handles)})
+
     used = :atomics.new(1, [])
     :atomics.put(used, 1, System.monotonic_time())
-    %{handle: handle, types: Results.types(described), template: result_template, used: used, checked?: checked?}
+
+    %{
+      handle: handle,
+      types: Results.types(described),
+      template: result_template,
+      used: used,
+      checked?: checked?
+    }
   end
 
   defp placeholder(%Tensor{shape: shape, dtype: dtype}), do: [shape, dtype]
   defp placeholder(number), do: if(is_integer(number), do: "int", else: "float")
 
   defp donated(jit, arguments) do
-    owners = for {argument, at} <- Enum.with_index(arguments), _ <- elem(Tree.split(argument, true), 0), do: at
+    owners =
+      for {argument, at} <- Enum.with_index(arguments),
+          _ <- elem(Tree.split(argument, true), 0),
+          do: at
+
     for {owner, index} <- Enum.with_index(owners), owner in jit.donate, do: index
   end
 

@@ -101,7 +101,9 @@ defmodule Tenport.Msgpack do
 
   for {step, bits} <- [{0, 8}, {1, 16}, {2, 32}, {3, 64}] do
     defp next(<<unquote(0xCC + step), n::size(unquote(bits)), rest::binary>>), do: {n, rest}
-    defp next(<<unquote(0xD0 + step), n::signed-size(unquote(bits)), rest::binary>>), do: {n, rest}
+
+    defp next(<<unquote(0xD0 + step), n::signed-size(unquote(bits)), rest::binary>>),
+      do: {n, rest}
   end
 
   for {step, bits} <- [{0, 8}, {1, 16}, {2, 32}] do
@@ -115,17 +117,25 @@ defmodule Tenport.Msgpack do
   end
 
   for {step, bits} <- [{0, 16}, {1, 32}] do
-    defp next(<<unquote(0xDC + step), n::size(unquote(bits)), rest::binary>>), do: list(n, rest, [])
-    defp next(<<unquote(0xDE + step), n::size(unquote(bits)), rest::binary>>), do: map(n, rest, [])
+    defp next(<<unquote(0xDC + step), n::size(unquote(bits)), rest::binary>>),
+      do: list(n, rest, [])
+
+    defp next(<<unquote(0xDE + step), n::size(unquote(bits)), rest::binary>>),
+      do: map(n, rest, [])
   end
 
-  defp next(<<code, rest::binary>>) when code in 0xD4..0xD8, do: extension(2 ** (code - 0xD4), rest)
+  defp next(<<code, rest::binary>>) when code in 0xD4..0xD8,
+    do: extension(2 ** (code - 0xD4), rest)
+
   defp next(other), do: malformed(other)
 
   defp extension(size, binary) do
     case binary do
-      <<type::signed, data::binary-size(^size), rest::binary>> -> {%Ext{type: type, data: data}, rest}
-      _ -> malformed(binary)
+      <<type::signed, data::binary-size(^size), rest::binary>> ->
+        {%Ext{type: type, data: data}, rest}
+
+      _ ->
+        malformed(binary)
     end
   end
 
@@ -145,5 +155,6 @@ defmodule Tenport.Msgpack do
   end
 
   @spec malformed(binary()) :: no_return()
-  defp malformed(at), do: Error.raise!(:invalid_argument, "malformed msgpack at #{Error.brief(at)}")
+  defp malformed(at),
+    do: Error.raise!(:invalid_argument, "malformed msgpack at #{Error.brief(at)}")
 end

@@ -34,19 +34,30 @@ defmodule Tenport.Op do
   end
 
   defp encode_params(name, params),
-    do: Error.within(name, fn -> params |> Map.new() |> Msgpack.encode() |> IO.iodata_to_binary() end)
+    do:
+      Error.within(name, fn ->
+        params |> Map.new() |> Msgpack.encode() |> IO.iodata_to_binary()
+      end)
 
   defp locate(name, handles, kinds, place) do
     cond do
-      handles == [] -> Context.place(place)
-      place == [] and Enum.any?(kinds, &match?({_, _, _}, &1)) -> {Handle.connection!(handles, name), nil}
-      place[:server] == nil -> {Handle.connection!(handles, name), own_device(kinds, place)}
-      true -> on_named_server(name, Handle.connection!(handles, name), kinds, place)
+      handles == [] ->
+        Context.place(place)
+
+      place == [] and Enum.any?(kinds, &match?({_, _, _}, &1)) ->
+        {Handle.connection!(handles, name), nil}
+
+      place[:server] == nil ->
+        {Handle.connection!(handles, name), own_device(kinds, place)}
+
+      true ->
+        on_named_server(name, Handle.connection!(handles, name), kinds, place)
     end
   end
 
   defp own_device(kinds, place) do
-    if place[:device] || not Enum.any?(kinds, &match?({_, _, _}, &1)), do: elem(Context.place(place), 1)
+    if place[:device] || not Enum.any?(kinds, &match?({_, _, _}, &1)),
+      do: elem(Context.place(place), 1)
   end
 
   defp on_named_server(name, connection, kinds, place) do

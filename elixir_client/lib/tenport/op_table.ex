@@ -17,16 +17,28 @@ defmodule Tenport.OpTable do
     creates? = not Enum.any?(arguments, &(elem(&1, 1) != :fixed)) or name == :full
     allowed = Enum.map(options, &elem(&1, 0)) ++ if(creates?, do: [:device, :server], else: [])
     opts = Macro.var(:opts, __MODULE__)
-    head = Enum.map(arguments, &argument/1) ++ if(allowed == [], do: [], else: [{:\\, [], [opts, []]}])
-    types = Enum.map(arguments, &type/1) ++ if(allowed == [], do: [], else: [quote(do: keyword())])
+
+    head =
+      Enum.map(arguments, &argument/1) ++ if(allowed == [], do: [], else: [{:\\, [], [opts, []]}])
+
+    types =
+      Enum.map(arguments, &type/1) ++ if(allowed == [], do: [], else: [quote(do: keyword())])
+
     tensor = quote(do: Tenport.Tensor.t())
     returned = if op.results == 1, do: tensor, else: {:{}, [], List.duplicate(tensor, op.results)}
     text = to_string(name)
 
     operands =
-      for {_, kind, _, _, _} = parameter <- Enum.reverse(parameters), kind != :fixed, reduce: [] do
-        rest when kind == :operand -> quote(do: [unquote(value(parameter, text)) | unquote(rest)])
-        rest -> quote(do: Tenport.Op.list!(unquote(value(parameter, text)), unquote(text)) ++ unquote(rest))
+      for {_, kind, _, _, _} = parameter <- Enum.reverse(parameters),
+          kind != :fixed,
+          reduce: [] do
+        rest when kind == :operand ->
+          quote(do: [unquote(value(parameter, text)) | unquote(rest)])
+
+        rest ->
+          quote(
+            do: Tenport.Op.list!(unquote(value(parameter, text)), unquote(text)) ++ unquote(rest)
+          )
       end
 
     given = for {key, :fixed, _, _, _} <- arguments, do: {key, Macro.var(key, __MODULE__)}
@@ -49,7 +61,12 @@ defmodule Tenport.OpTable do
       def unquote(name)(unquote_splicing(head)) do
         unquote_splicing(shift(arguments, allowed))
         unquote(check)
-        unquote(if op.results == 1, do: quote(do: hd(unquote(run))), else: quote(do: List.to_tuple(unquote(run))))
+
+        unquote(
+          if op.results == 1,
+            do: quote(do: hd(unquote(run))),
+            else: quote(do: List.to_tuple(unquote(run)))
+        )
       end
     end
   end
@@ -59,7 +76,9 @@ defmodule Tenport.OpTable do
     for {key, _, _, false, _} <- arguments, allowed != [], last = Macro.var(key, __MODULE__) do
       quote do
         {unquote(last), opts} =
-          if is_list(unquote(last)) and opts == [], do: {nil, unquote(last)}, else: {unquote(last), opts}
+          if is_list(unquote(last)) and opts == [],
+            do: {nil, unquote(last)},
+            else: {unquote(last), opts}
       end
     end
   end
@@ -68,7 +87,10 @@ defmodule Tenport.OpTable do
   defp argument({key, _, _, false, _}), do: {:\\, [], [Macro.var(key, __MODULE__), nil]}
 
   defp value({key, _, :argument, _, _}, _name), do: Macro.var(key, __MODULE__)
-  defp value({:seed, _, _, _, _}, name), do: quote(do: Tenport.Op.seed(opts[:seed], unquote(name)))
+
+  defp value({:seed, _, _, _, _}, name),
+    do: quote(do: Tenport.Op.seed(opts[:seed], unquote(name)))
+
   defp value({key, _, :option, _, _}, _name), do: quote(do: opts[unquote(key)])
 
   defp type({_, :operand, _, true, _}), do: quote(do: Tenport.Tensor.operand())

@@ -33,7 +33,8 @@ defmodule Tenport.Optim do
 
   @doc "One step on a parameter, by its gradient. Gives a new parameter that has no gradient yet."
   @spec sgd(Tensor.t(), keyword()) :: Tensor.t()
-  def sgd(parameter, opts), do: parameter |> sgd_step(Tensor.grad(parameter), opts) |> Tensor.parameter()
+  def sgd(parameter, opts),
+    do: parameter |> sgd_step(Tensor.grad(parameter), opts) |> Tensor.parameter()
 
   @doc """
   Describes an optimizer. `:sgd` takes `:rate`, `:momentum` and `:weight_decay`. `:adamw` takes
@@ -50,7 +51,11 @@ defmodule Tenport.Optim do
   def init(%__MODULE__{} = optimizer, params) do
     first = List.first(Tree.tensors(params)) || Error.invalid!("init: expected tensors", params)
     slot = &zeros(&1, &1.shape, if(&1.dtype == :f64, do: :f64, else: :f32))
-    %{step: zeros(first, [], :s32), slots: for(_ <- 1..slots(optimizer)//1, do: Tree.map(params, slot))}
+
+    %{
+      step: zeros(first, [], :s32),
+      slots: for(_ <- 1..slots(optimizer)//1, do: Tree.map(params, slot))
+    }
   end
 
   defp zeros(beside, shape, dtype),

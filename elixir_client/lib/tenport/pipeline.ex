@@ -12,7 +12,10 @@ defmodule Tenport.Pipeline do
   @spec new(keyword()) :: t()
   def new(opts) do
     connection = Server.connection(Error.options!(opts, [:server], "pipeline")[:server])
-    {[handle], _} = Handle.make(connection, 1, &{[0], Request.cast(connection, ["pipeline", &1], nil)})
+
+    {[handle], _} =
+      Handle.make(connection, 1, &{[0], Request.cast(connection, ["pipeline", &1], nil)})
+
     %__MODULE__{handle: handle}
   end
 
@@ -35,6 +38,8 @@ defmodule Tenport.Pipeline do
     Command.submit(connection, id, pipeline)
   end
 
-  defp locate(%__MODULE__{handle: handle}, name), do: {Handle.connection!([handle], name), handle.id}
+  defp locate(%__MODULE__{handle: handle}, name),
+    do: {Handle.connection!([handle], name), handle.id}
+
   defp locate(other, name), do: Error.invalid!("#{name}: expected a pipeline", other)
 end

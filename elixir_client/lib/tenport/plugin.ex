@@ -12,7 +12,11 @@ defmodule Tenport.Plugin do
     Error.options!(opts, [:server, :timeout], "call")
     is_list(arguments) or Error.invalid!("call: the arguments must be a list", arguments)
     {wire, handles} = map_reduce(arguments, [], &to_wire/2)
-    connection = if handles == [], do: elem(Context.place(opts), 0), else: Handle.connection!(handles, "call")
+
+    connection =
+      if handles == [],
+        do: elem(Context.place(opts), 0),
+        else: Handle.connection!(handles, "call")
 
     {tensors, {value, first}} =
       Results.make_with(connection, @most_tensors, fn first ->
@@ -39,7 +43,8 @@ defmodule Tenport.Plugin do
   defp map_reduce(list, acc, fun) when length(list) >= 0,
     do: Enum.map_reduce(list, acc, &map_reduce(&1, &2, fun))
 
-  defp map_reduce(tuple, acc, fun) when is_tuple(tuple), do: map_reduce(Tuple.to_list(tuple), acc, fun)
+  defp map_reduce(tuple, acc, fun) when is_tuple(tuple),
+    do: map_reduce(Tuple.to_list(tuple), acc, fun)
 
   defp map_reduce(map, acc, fun) when is_map(map) and not is_struct(map) do
     {keys, values} = Enum.unzip(map)

@@ -11,14 +11,18 @@ defmodule Tenport.Python do
   @spec command(keyword()) :: command()
   def command(options) do
     setting = &Server.setting(options, &1)
-    python = if named = setting.(:python), do: executable!(named), else: provide(requirements(setting))
+
+    python =
+      if named = setting.(:python), do: executable!(named), else: provide(requirements(setting))
+
     env = Map.new(setting.(:env) || [], fn {key, value} -> {to_string(key), to_string(value)} end)
     inherited = List.wrap(env["PYTHONPATH"] || System.get_env("PYTHONPATH"))
 
     %{
       python: python,
       # -P keeps the working directory off the import path.
-      arguments: ~w(-P -m tenport serve) ++ Enum.map(List.wrap(setting.(:plugins)), &"--plugin=#{&1}"),
+      arguments:
+        ~w(-P -m tenport serve) ++ Enum.map(List.wrap(setting.(:plugins)), &"--plugin=#{&1}"),
       env: env |> Map.put("PYTHONPATH", Enum.join([source() | inherited], ":")) |> Map.to_list()
     }
   end
@@ -26,8 +30,12 @@ defmodule Tenport.Python do
   @doc "Python's own words on why it did not start."
   @spec diagnose(command()) :: String.t()
   def diagnose(%{python: python, env: env}) do
-    probe = "import sys; assert sys.version_info >= (3, 11), 'Python 3.11+ is needed'; import tenport.server"
-    {output, _} = System.cmd(python, ["-c", probe], env: env, stderr_to_stdout: true, cd: source())
+    probe =
+      "import sys; assert sys.version_info >= (3, 11), 'Python 3.11+ is needed'; import tenport.server"
+
+    {output, _} =
+      System.cmd(python, ["-c", probe], env: env, stderr_to_stdout: true, cd: source())
+
     String.trim("#{python} stopped while starting the server.\n#{output}")
   end
 
@@ -35,13 +43,20 @@ defmodule Tenport.Python do
 
   defp executable!(name) do
     path = if String.contains?(name, "/"), do: Path.expand(name), else: name
-    System.find_executable(path) || Error.raise!(:server_down, "there is no Python at #{inspect(name)}")
+
+    System.find_executable(path) ||
+      Error.raise!(:server_down, "there is no Python at #{inspect(name)}")
   end
 
   defp requirements(setting) do
     extras = Enum.map(List.wrap(setting.(:extras)), &to_string/1)
     wants_cuda? = String.starts_with?(to_string(setting.(:device)), "cuda")
-    extras = if wants_cuda? and not Enum.any?(extras, &(&1 =~ "cuda")), do: cuda() ++ extras, else: extras
+
+    extras =
+      if wants_cuda? and not Enum.any?(extras, &(&1 =~ "cuda")),
+        do: cuda() ++ extras,
+        else: extras
+
     Enum.flat_map(["base" | extras], &listed/1) ++ List.wrap(setting.(:packages))
   end
 
@@ -64,8 +79,16 @@ defmodule Tenport.Python do
   end
 
   defp provide(requirements) do
-    cache = System.get_env("TENPORT_CACHE_DIR") || to_string(:filename.basedir(:user_cache, "tenport"))
-    name = requirements |> Enum.sort() |> Enum.join("\n") |> :erlang.md5() |> Base.encode16(case: :lower)
+    cache =
+      System.get_env("TENPORT_CACHE_DIR") || to_string(:filename.basedir(:user_cache, "tenport"))
+
+    name =
+      requirements
+      |> Enum.sort()
+      |> Enum.join("\n")
+      |> :erlang.md5()
+      |> Base.encode16(case: :lower)
+
     folder = Path.expand(Path.join([cache, "environments", name]))
     python = Path.join(folder, "bin/python")
     unless File.exists?(python), do: build(folder, requirements)
@@ -100,10 +123,19 @@ defmodule Tenport.Python do
   end
 
   defp base_interpreter! do
-    recent? = &match?({_, 0}, System.cmd(&1, ["-c", "import sys; sys.exit(sys.version_info < (3, 11))"], stderr_to_stdout: true))
+    recent? =
+      &match?(
+        {_, 0},
+        System.cmd(&1, ["-c", "import sys; sys.exit(sys.version_info < (3, 11))"],
+          stderr_to_stdout: true
+        )
+      )
 
     @interpreters |> Stream.map(&System.find_executable/1) |> Enum.find(&(&1 && recent?.(&1))) ||
-      Error.raise!(:server_down, "Tenport needs Python 3.11+ or uv on the PATH, or TENPORT_PYTHON")
+      Error.raise!(
+        :server_down,
+        "Tenport needs Python 3.11+ or uv on the PATH, or TENPORT_PYTHON"
+      )
   end
 
   defp run!(program, arguments) do
@@ -121,7 +153,9 @@ defmodule Tenport.Python do
         :ok
 
       {^port, {:exit_status, status}} ->
-        message = "could not build the Python environment: #{program} exited with #{status}\n#{tail}"
+        message =
+          "could not build the Python environment: #{program} exited with #{status}\n#{tail}"
+
         Error.raise!(:server_down, message)
     end
   end

@@ -28,13 +28,21 @@ defmodule Tenport.Report do
   @doc false
   @spec build(function(), list(), pos_integer() | nil) :: t()
   def build(fun, arguments, runs) do
-    is_list(arguments) and is_function(fun, length(arguments)) or
+    (is_list(arguments) and is_function(fun, length(arguments))) or
       Error.invalid!("expected a function and a list of its arguments", {fun, arguments})
 
-    if Context.tracing?(), do: Error.raise!(:unsupported, "explain and profile do not work inside jit")
-    {%{handle: %{id: id, connection: connection}}, wire, hold, _} = Jit.prepare(Jit.of(fun), arguments)
+    if Context.tracing?(),
+      do: Error.raise!(:unsupported, "explain and profile do not work inside jit")
+
+    {%{handle: %{id: id, connection: connection}}, wire, hold, _} =
+      Jit.prepare(Jit.of(fun), arguments)
+
     plan = Request.call(connection, ["explain", id], hold)
-    steps = if runs, do: Request.call(connection, ["profile", id, wire, runs], hold), else: plan["steps"]
+
+    steps =
+      if runs,
+        do: Request.call(connection, ["profile", id, wire, runs], hold),
+        else: plan["steps"]
 
     %__MODULE__{
       device: plan["device"],
@@ -46,7 +54,12 @@ defmodule Tenport.Report do
   end
 
   defp step(%{"name" => name, "results" => results, "bytes" => bytes} = step),
-    do: %{name: name, results: results, bytes: bytes, microseconds: step["seconds"] && step["seconds"] * 1.0e6}
+    do: %{
+      name: name,
+      results: results,
+      bytes: bytes,
+      microseconds: step["seconds"] && step["seconds"] * 1.0e6
+    }
 
   @doc "A profile in the Trace Event format, which Perfetto opens. Steps lie end to end."
   @spec trace(t()) :: iodata()
@@ -56,7 +69,10 @@ defmodule Tenport.Report do
         # Names are made of op names and types, so `inspect` quotes them as JSON does.
         arguments = ~s({"bytes":#{step.bytes},"results":#{inspect(Enum.join(step.results, " "))}})
         timing = ~s("ts":#{start},"dur":#{step.microseconds})
-        event = ~s({"name":#{inspect(step.name)},"ph":"X","pid":1,"tid":1,#{timing},"args":#{arguments}})
+
+        event =
+          ~s({"name":#{inspect(step.name)},"ph":"X","pid":1,"tid":1,#{timing},"args":#{arguments}})
+
         {event, start + step.microseconds}
       end)
 
@@ -86,7 +102,10 @@ defmodule Tenport.Report do
         for {name, count, time} <- by_kernel(report),
             do: "#{cell("#{Float.round(time, 1)} µs", 12)}#{cell("#{count}×", 6)}  #{name}"
       else
-        Enum.with_index(steps, &"#{cell("#{&2 + 1}", 5)}#{cell(size(&1.bytes), 11)}  #{label(&1)}")
+        Enum.with_index(
+          steps,
+          &"#{cell("#{&2 + 1}", 5)}#{cell(size(&1.bytes), 11)}  #{label(&1)}"
+        )
       end
 
     Enum.join(["#{length(steps)} steps on #{report.device}; #{memory}" | rows], "\n")

@@ -32,7 +32,14 @@ defmodule Tenport.Results do
 
   # Built as a map, so that Tenport.Tensor can use this module while it compiles.
   defp tensor(handle, {shape, dtype, device}) do
-    %{__struct__: Tenport.Tensor, handle: handle, shape: shape, dtype: dtype, device: device, number?: false}
+    %{
+      __struct__: Tenport.Tensor,
+      handle: handle,
+      shape: shape,
+      dtype: dtype,
+      device: device,
+      number?: false
+    }
   end
 
   @doc "Sends `[name, first | arguments]`, and waits for the types of the tensors that it made."
@@ -45,7 +52,8 @@ defmodule Tenport.Results do
   @spec types(list()) :: [type()]
   def types(described) do
     # A copy, so that a tensor does not keep the reply's whole frame alive.
-    for [shape, dtype, device] <- described, do: {shape, Dtype.parse!(dtype), :binary.copy(device)}
+    for [shape, dtype, device] <- described,
+        do: {shape, Dtype.parse!(dtype), :binary.copy(device)}
   end
 
   @spec bytes(type()) :: non_neg_integer()

@@ -36,8 +36,11 @@ defmodule Tenport.Safetensors do
   @doc "Saves a map of names to tensors. The file is replaced whole, or not at all."
   @spec save(Path.t(), %{(String.t() | atom()) => Tensor.t()}) :: :ok
   def save(path, tensors) when is_map(tensors) and not is_struct(tensors) do
-    handles = Map.new(tensors, fn {name, tensor} -> {name!(name), Results.handle!(tensor, "save")} end)
-    if map_size(handles) < map_size(tensors), do: Error.invalid!("save: names must differ", Map.keys(tensors))
+    handles =
+      Map.new(tensors, fn {name, tensor} -> {name!(name), Results.handle!(tensor, "save")} end)
+
+    if map_size(handles) < map_size(tensors),
+      do: Error.invalid!("save: names must differ", Map.keys(tensors))
 
     connection =
       if handles == %{},

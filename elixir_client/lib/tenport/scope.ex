@@ -37,7 +37,7 @@ defmodule Tenport.Scope do
   defp pruned(noted, room) when room > 0, do: {noted, room}
 
   defp pruned(noted, _room) do
-    live = Enum.filter(noted, &Token.resolve(&1.token))
+    live = Enum.filter(noted, &Token.alive?(&1.token))
     {live, max(length(live), @prune_at)}
   end
 

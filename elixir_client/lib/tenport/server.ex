@@ -52,7 +52,9 @@ defmodule Tenport.Server do
   @spec setting(keyword(), atom()) :: term()
   def setting(options, key) do
     variable = @variables[key] && System.get_env(@variables[key])
-    options[key] || if(variable not in [nil, ""], do: variable) || Application.get_env(:tenport, key)
+
+    options[key] || if(variable not in [nil, ""], do: variable) ||
+      Application.get_env(:tenport, key)
   end
 
   @impl true

@@ -52,7 +52,9 @@ defmodule Tenport.Shape do
   @spec nest([term()], t()) :: term()
   def nest([value], []), do: value
   def nest(values, [_]), do: values
-  def nest([], [size | inner]), do: if(size == 0, do: [], else: List.duplicate(nest([], inner), size))
+
+  def nest([], [size | inner]),
+    do: if(size == 0, do: [], else: List.duplicate(nest([], inner), size))
 
   def nest(values, [_ | inner]),
     do: inner |> Enum.reverse() |> Enum.reduce(values, &Enum.chunk_every(&2, &1))

@@ -12,8 +12,12 @@ defmodule Tenport.Stage do
   def new(kernel, inputs, output, params) when is_binary(kernel) or is_atom(kernel) do
     name = to_string(kernel)
     is_list(inputs) or Error.invalid!("#{name}: the inputs must be a list of buffers", inputs)
-    is_map(params) or Keyword.keyword?(params) or Error.invalid!("#{name}: params must be a map", params)
-    [read, written] = for side <- [inputs, List.wrap(output)], do: Enum.map(side, &locate(&1, name))
+
+    is_map(params) or Keyword.keyword?(params) or
+      Error.invalid!("#{name}: params must be a map", params)
+
+    [read, written] =
+      for side <- [inputs, List.wrap(output)], do: Enum.map(side, &locate(&1, name))
 
     case Enum.uniq_by(Enum.map(read ++ written, &elem(&1, 0)), & &1.pid) do
       [connection] ->
@@ -29,7 +33,8 @@ defmodule Tenport.Stage do
     end
   end
 
-  def new(kernel, _inputs, _output, _params), do: Error.invalid!("expected a kernel's name", kernel)
+  def new(kernel, _inputs, _output, _params),
+    do: Error.invalid!("expected a kernel's name", kernel)
 
   @spec parse(term()) :: t()
   def parse(text) do

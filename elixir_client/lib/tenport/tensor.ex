@@ -47,7 +47,10 @@ defmodule Tenport.Tensor do
   def from_binary(binary, shape, dtype, opts \\ []) do
     Error.options!(opts, [:device, :server], "from_binary")
     is_binary(binary) or Error.invalid!("from_binary: expected a binary", binary)
-    {shape, dtype} = Error.within("from_binary", fn -> {Shape.check!(shape), Dtype.parse!(dtype)} end)
+
+    {shape, dtype} =
+      Error.within("from_binary", fn -> {Shape.check!(shape), Dtype.parse!(dtype)} end)
+
     data = Transfer.bytes!(binary, shape, dtype, "from_binary")
     {connection, device} = Context.place(opts)
     create = &[Transfer.create(connection, "tensor", &1, {shape, dtype, device}, data)]
@@ -74,7 +77,11 @@ defmodule Tenport.Tensor do
   @spec item(t()) :: Dtype.value()
   def item(tensor) do
     if numel(tensor) != 1,
-      do: Error.raise!(:shape_mismatch, "item: needs one element, got shape #{Error.brief(tensor.shape)}")
+      do:
+        Error.raise!(
+          :shape_mismatch,
+          "item: needs one element, got shape #{Error.brief(tensor.shape)}"
+        )
 
     tensor |> read("item") |> Dtype.unpack(tensor.dtype) |> hd()
   end

@@ -4,7 +4,8 @@ defmodule Tenport.Token do
   # any process holds its reference. The reference in external form holds nothing, and decodes to
   # a usable reference only while the array lives.
 
-  @type t :: :atomics.atomics_ref()
+  # An atomics reference. Named by a wider type, so that it can be compared.
+  @type t :: term()
   @type weak :: binary()
 
   @spec new() :: t()
@@ -23,6 +24,9 @@ defmodule Tenport.Token do
   catch
     :error, :badarg -> nil
   end
+
+  @spec alive?(weak()) :: boolean()
+  def alive?(weak), do: is_reference(resolve(weak))
 
   @spec state(t()) :: :live | :freed | :foreign
   def state(token) do

@@ -10,7 +10,10 @@ defmodule Tenport.Transfer do
   @spec bytes!(term(), Shape.t(), Dtype.t(), String.t()) :: binary()
   def bytes!(data, shape, dtype, name) when is_binary(data) do
     needed = Shape.size(shape) * Dtype.size(dtype)
-    if byte_size(data) != needed, do: mismatch!(name, shape, dtype, "#{needed} bytes", byte_size(data))
+
+    if byte_size(data) != needed,
+      do: mismatch!(name, shape, dtype, "#{needed} bytes", byte_size(data))
+
     data
   end
 
@@ -18,14 +21,25 @@ defmodule Tenport.Transfer do
     {found, values} = Error.within(name, fn -> Shape.flatten!(data) end)
 
     if length(values) != Shape.size(shape) or (length(found) > 1 and found != shape),
-      do: mismatch!(name, shape, dtype, "#{Shape.size(shape)} values", "shape #{Error.brief(found)}")
+      do:
+        mismatch!(
+          name,
+          shape,
+          dtype,
+          "#{Shape.size(shape)} values",
+          "shape #{Error.brief(found)}"
+        )
 
     Error.within(name, fn -> Dtype.pack(values, dtype) end)
   end
 
   @spec mismatch!(String.t(), Shape.t(), Dtype.t(), String.t(), term()) :: no_return()
   defp mismatch!(name, shape, dtype, needed, got),
-    do: Error.raise!(:shape_mismatch, "#{name}: #{dtype}#{Error.brief(shape)} takes #{needed}, got #{got}")
+    do:
+      Error.raise!(
+        :shape_mismatch,
+        "#{name}: #{dtype}#{Error.brief(shape)} takes #{needed}, got #{got}"
+      )
 
   @doc "Makes a tensor or a buffer. A small one on a device that is known to work needs no reply."
   @spec create(Connection.t(), String.t(), integer(), Results.type(), binary()) :: Results.type()

@@ -23,7 +23,7 @@ defmodule Tenport.Case do
     quote do
       for device <- Tenport.Case.devices() do
         @tag device: device
-        test "#{unquote(name)} (#{device})", unquote(context), do: unquote(body)
+        test("#{unquote(name)} (#{device})", unquote(context), do: unquote(body))
       end
     end
   end
@@ -76,7 +76,9 @@ defmodule Tenport.Case do
   end
 
   def run_script(arguments, env \\ []) do
-    {output, status} = System.cmd("elixir", arguments, env: env, cd: @root, stderr_to_stdout: true)
+    {output, status} =
+      System.cmd("elixir", arguments, env: env, cd: @root, stderr_to_stdout: true)
+
     assert status == 0, output
     output
   end

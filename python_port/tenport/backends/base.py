@@ -60,5 +60,3 @@ class Backend(Protocol):
         """Memory that is held for reuse and belongs to no tensor."""
 
     def trim(self) -> None: ...
-
-

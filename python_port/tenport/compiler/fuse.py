@@ -35,7 +35,10 @@ class _Domain:
         self.rows, self.columns = math.prod(kept), math.prod(folded)
         self.run = 1 if runs[-1][1] else runs[-1][0]
         self.row = E.var("r", self.rows)
-        sides = iter(E.unflatten(self.row, kept)), iter(E.unflatten(E.var("c", self.columns), folded))
+        sides = (
+            iter(E.unflatten(self.row, kept)),
+            iter(E.unflatten(E.var("c", self.columns), folded)),
+        )
         at = tuple(next(sides[is_folded]) for _, is_folded in runs)
         self.element = E.flatten(at, tuple(size for size, _ in runs))
 
@@ -133,7 +136,9 @@ class _Fuser:
         for root in second.members:
             at = E.Substitution({"i": domain.computed_at(root)})
             for source, index in self._accesses[root]:
-                if self._group_of.get(source) is first and at(index) is not domain.written_at(source):
+                if self._group_of.get(source) is first and at(index) is not domain.written_at(
+                    source
+                ):
                     return False
         work = first.work + second.work
         first.members, second.members = [], []

@@ -35,7 +35,7 @@ class Lowering:
         self.checks: dict[str, int] = {}
 
     def value(self, node: Node, at: At, guard: Expr | None = None) -> Expr:
-        """The element of `node` at `at`. Where `guard` is 0 it is unused, and need not be loaded."""
+        """The element of `node` at `at`. Where `guard` is 0 it is unused, and needs no load."""
         if node in self.inside:
             return self.inside[node]
         key = (node, at, guard)

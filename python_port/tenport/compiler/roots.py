@@ -108,7 +108,7 @@ def dense_view(base: Node, shape: tuple[int, ...]) -> View:
 
 
 def strided_view(x: Node) -> View | None:
-    """`x` as an offset and strides into the node under its chain of views, if it is that regular."""
+    """`x` as an offset and strides into the node under its views, if it is that regular."""
     axes = tuple(E.var(f"d{axis}", size) for axis, size in enumerate(x.shape))
     base, at, lowering = x, axes, Lowering(lambda node: node.op != "literal")
     while PRIMITIVES[base.op].kind == "view":

@@ -26,7 +26,9 @@ Value = Node | list[Node]
 
 def simplify(graph: Graph) -> Graph:
     copier = _Copier()
-    return Graph(graph.inputs, copier.copy(graph.nodes, {x: x for x in graph.inputs}, graph.outputs))
+    return Graph(
+        graph.inputs, copier.copy(graph.nodes, {x: x for x in graph.inputs}, graph.outputs)
+    )
 
 
 def expand(graph: Graph, keeps: Callable[[Node], bool]) -> Graph:

@@ -31,7 +31,9 @@ class Compiled:
             if len(kinds) != len(self.kinds):
                 raise invalid(f"the function takes {len(self.kinds)} operands, got {len(kinds)}")
             i = next(i for i, pair in enumerate(zip(kinds, self.kinds)) if pair[0] != pair[1])
-            want, got = (k.__name__ if isinstance(k, type) else k for k in (self.kinds[i], kinds[i]))
+            want, got = (
+                k.__name__ if isinstance(k, type) else k for k in (self.kinds[i], kinds[i])
+            )
             raise mismatch(f"operand {i} was traced as {want}, got {got}")
         return operands + self.captured
 

@@ -55,7 +55,7 @@ class Session:
         self.history = History()
         self.plugins: Mapping[str, ModuleType] = {}
         # Eager ops and pipeline stages, by their name, options and operand types.
-        self.functions: Lru[Function] = Lru(1024)
+        self.functions: Lru[Function] = Lru(512)
         self.handles: dict[int, Any] = {}
         self.live_bytes = 0
         self.peak_bytes = 0
@@ -94,14 +94,18 @@ class Session:
 
     def put(self, first: int, values: Sequence[Any]) -> None:
         handles = self.handles
+        if len(values) == 1 and first >= 0 and first not in handles:
+            handles[first] = values[0]
+            self.live_bytes += values[0].nbytes
+            if self.live_bytes > self.peak_bytes:
+                self.peak_bytes = self.live_bytes
+            return
         ids = range(first, first + len(values))
         if first < 0 or not handles.keys().isdisjoint(ids):
             raise invalid(f"handles from {first} are in use, or negative")
-        for handle, value in zip(ids, values):
-            handles[handle] = value
-            self.live_bytes += value.nbytes
-        if self.live_bytes > self.peak_bytes:
-            self.peak_bytes = self.live_bytes
+        handles.update(zip(ids, values))
+        self.live_bytes += sum(value.nbytes for value in values)
+        self.note_working_memory(0)
 
     def give(self, first: int, tensors: Sequence[Tensor]) -> list[list[Any]]:
         """Stores new tensors, and describes them for the reply."""

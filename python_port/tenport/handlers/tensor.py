@@ -64,9 +64,9 @@ def op(
             kinds.append(kind_of(x))
             arguments.append(x)
 
-    key = (name, device, count, *params.items(), *kinds)
+    key = (name, device, count, tuple(params.items()) if params else (), *kinds)
     try:
-        function = session.functions.get(key)
+        function = session.functions.recent.get(key) or session.functions.get(key)
     except TypeError:
         raise invalid(f"options hold numbers, strings and arrays, got {show(params)}") from None
     if function is None:
@@ -74,7 +74,7 @@ def op(
         session.functions.put(key, function)
 
     if plain:
-        results = function.wrap(function.executable.run(arguments))
+        results = [*map(Tensor, function.types, function.executable.run(arguments))]
     else:
         given = [session.operand(item) for item in operands if item is not None]
         results = function.apply(given, traced)
@@ -140,7 +140,9 @@ def summary(session: Session, handle: int, samples: int) -> Any:
         raise invalid(f"samples must be from 0 to {limits.CHUNK_BYTES // 8}, got {samples}")
 
     def make() -> Function:
-        return Function(trace(lambda xs: _statistics(xs[0], samples), [placeholder(shape, dtype)]), backend)
+        return Function(
+            trace(lambda xs: _statistics(xs[0], samples), [placeholder(shape, dtype)]), backend
+        )
 
     function = session.functions.fetch(("summary", samples, tensor.type), make)
     results = function.wrap(function.executable.run([tensor.data]))

@@ -37,7 +37,9 @@ def _begin(session: Session, handle: int, upload: Upload, payload: memoryview) -
 
 def _check_length(upload: Upload, payload: memoryview) -> None:
     if upload.filled + len(payload) > upload.nbytes:
-        raise mismatch(f"{upload.type} takes {upload.nbytes} bytes, got {upload.filled + len(payload)}")
+        raise mismatch(
+            f"{upload.type} takes {upload.nbytes} bytes, got {upload.filled + len(payload)}"
+        )
 
 
 @request

@@ -176,7 +176,9 @@ def _starts(x: Node, starts: Sequence[Operand], lengths: Sequence[int]) -> list[
     return held
 
 
-def cut(x: Node, starts: Sequence[Operand], lengths: Sequence[int], strides: int | Ints = 1) -> Node:
+def cut(
+    x: Node, starts: Sequence[Operand], lengths: Sequence[int], strides: int | Ints = 1
+) -> Node:
     steps = per_axis("strides", strides, x.rank)
     held = _starts(x, starts, lengths)
     shape = tuple(-(-n // step) for n, step in zip(lengths, steps))

@@ -83,15 +83,15 @@ def dot(
             return mul(a, b)
         a_axes, b_axes = (-1,), (-min(b.rank, 2),)
     dtype = common_dtype(a, b)
-    sides = []
+    sides: list[tuple[Node, list[Ints]]] = []
     for x, batch, inner in ((a, a_batch, a_axes or ()), (b, b_batch, b_axes or ())):
         named = axes_of(x, batch + inner)
         rest = tuple(axis for axis in range(x.rank) if axis not in named)
         groups = named[: len(batch)], rest, named[len(batch) :]
         sizes = [tuple(x.shape[axis] for axis in group) for group in groups]
         moved = permute(cast(x, dtype), sum(groups, ()))
-        sides.append((reshape_to(moved, [math.prod(group) for group in sizes]), *sizes))
-    (left, batch, rows, inner), (right, other_batch, columns, other_inner) = sides
+        sides.append((reshape_to(moved, [math.prod(group) for group in sizes]), sizes))
+    (left, (batch, rows, inner)), (right, (other_batch, columns, other_inner)) = sides
     if (batch, inner) != (other_batch, other_inner):
         raise mismatch(
             f"cannot contract {list(a.shape)} with {list(b.shape)}: sizes {list(batch + inner)}"

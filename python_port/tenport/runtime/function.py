@@ -24,7 +24,11 @@ def _has_checks(graph: Graph) -> bool:
 
 class Function:
     def __init__(
-        self, graph: Graph, backend: Backend, donated: frozenset[int] = frozenset(), reused: bool = False
+        self,
+        graph: Graph,
+        backend: Backend,
+        donated: frozenset[int] = frozenset(),
+        reused: bool = False,
     ) -> None:
         """`reused` says that what depends on no argument is worth computing ahead of the calls."""
         self.graph, self.backend, self.donated = graph, backend, donated

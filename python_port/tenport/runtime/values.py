@@ -45,7 +45,9 @@ Operand = Tensor | Number
 
 
 def constant(tensor: Tensor, **marks: object) -> Node:
-    return Node("constant", (), tensor.type.shape, tensor.type.dtype, {"data": tensor.data, **marks})
+    return Node(
+        "constant", (), tensor.type.shape, tensor.type.dtype, {"data": tensor.data, **marks}
+    )
 
 
 def node_of(operand: Operand, traced: bool = False) -> Node:

@@ -60,8 +60,16 @@ class Interpreter:
             for when, (f, reads, slot) in enumerate(calls)
             if live[when]
         ]
+        # Most eager ops are one NumPy call on the arguments as they are.
+        self._direct: Function | None = None
+        if len(self._calls) == 1 and graph.outputs == tuple(self._nodes) and graph.outputs[0].rank:
+            function, reads, _, _ = self._calls[0]
+            is_map = PRIMITIVES[graph.outputs[0].op].kind == "map"
+            self._direct = function if is_map and reads == list(range(len(graph.inputs))) else None
 
     def run(self, arguments: Sequence[Any]) -> list[Array]:
+        if self._direct:
+            return [self._direct(*arguments)]
         values = [*arguments, *self._blank]
         for function, reads, slot, dead in self._calls:
             values[slot] = function(*[values[i] for i in reads])

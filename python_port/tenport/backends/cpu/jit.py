@@ -1,6 +1,7 @@
 """Compiles kernels to machine code with LLVM, and runs them across threads."""
 
 import ctypes
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
@@ -63,7 +64,7 @@ class Jit:
         ends = [code.tasks * i // parts for i in range(parts + 1)]
         others = [
             self._pool.submit(code.function, words, table, begin, end)
-            for begin, end in zip(ends[1:], ends[2:])
+            for begin, end in itertools.pairwise(ends[1:])
         ]
         code.function(words, table, 0, ends[1])
         for future in others:

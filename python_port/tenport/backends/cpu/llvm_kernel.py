@@ -139,7 +139,9 @@ class _Writer:
             wide = llvm_ops.resize(self.emit, args[1], expr.dtype.bits, 64, expr.dtype.is_signed)
             for i, value in enumerate(("1", wide)):
                 place = self.emit(f"add i64 {self._words[-1]}, {16 * expr.attr + 8 * i}")
-                self._lines.append(f"store i64 {value}, ptr {self.emit(f'inttoptr i64 {place} to ptr')}")
+                self._lines.append(
+                    f"store i64 {value}, ptr {self.emit(f'inttoptr i64 {place} to ptr')}"
+                )
             self._lines += [f"br label %{label}", f"{label}:"]
             return self.emit(f"select i1 {ok}, {t} {args[1]}, {t} {args[2]}")
         return llvm_ops.render(self.emit, expr, args)
@@ -224,7 +226,9 @@ class _Writer:
                     yield self._position
 
             for reductions, stores in kernel.passes():
-                totals = {r: (self._stack(_total_dtype(r), _TILE), _total_dtype(r)) for r in reductions}
+                totals = {
+                    r: (self._stack(_total_dtype(r), _TILE), _total_dtype(r)) for r in reductions
+                }
                 with across([]) as at:
                     for reduction, total in totals.items():
                         self._reset(reduction, self._at(*total, at))

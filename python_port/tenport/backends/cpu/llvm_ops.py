@@ -6,8 +6,10 @@ from tenport.compiler import expr as E
 from tenport.compiler.expr import Expr
 from tenport.dtypes import DType, Number, bf16, f16, f32
 
-_LIBM = ("expm1", "log1p", "cbrt", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh")
-_LIBM += ("asinh", "acosh", "atanh", "erfc", "exp", "log", "tanh", "erf")
+_LIBM = (
+    *("exp", "expm1", "log", "log1p", "cbrt", "erf", "erfc", "sin", "cos", "tan"),
+    *("asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "round"}
 _INSTRUCTIONS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
@@ -177,7 +179,9 @@ def apply(emit: Emit, op: str, dtype: DType, args: list[str]) -> str:
     y = args[1]
     if op == "pow":
         base, exponent = (resize(emit, v, dtype.bits, 64, False) for v in args)
-        return resize(emit, emit(f"call i64 @power(i64 {base}, i64 {exponent})"), 64, dtype.bits, False)
+        return resize(
+            emit, emit(f"call i64 @power(i64 {base}, i64 {exponent})"), 64, dtype.bits, False
+        )
     if op in ("quotient", "remainder"):
         # The lowest integer over -1 traps in hardware.
         special = emit(f"icmp eq {t} {y}, -1") if dtype.is_signed else "false"

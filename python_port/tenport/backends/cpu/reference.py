@@ -129,7 +129,12 @@ def _put_slice(x: Array, update: Array, *starts: int) -> Array:
 def _window(node: Node) -> Function:
     axis, stride, dilation = (node.attrs[name] for name in ("axis", "stride", "dilation"))
     span = (node.shape[-1] - 1) * dilation + 1
-    index = (*[slice(None)] * axis, slice(None, None, stride), ..., slice(None, None, dilation))
+    index: Any = (
+        *[slice(None)] * axis,
+        slice(None, None, stride),
+        ...,
+        slice(None, None, dilation),
+    )
     return lambda x: sliding_window_view(x, span, axis)[index]
 
 

@@ -5,6 +5,7 @@ cuBLAS is column-major, so it is asked for the transpose: `y' = b' a'`.
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
@@ -58,7 +59,7 @@ def matrix_of(view: View) -> Matrix | None:
     """None if cuBLAS cannot read this layout."""
     (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
     batch = [(n, stride) for n, stride in zip(view.shape[:-2], view.strides) if n > 1]
-    if any(outer != n * inner for (_, outer), (n, inner) in zip(batch, batch[1:])):
+    if any(outer != n * inner for (_, outer), (n, inner) in itertools.pairwise(batch)):
         return None
     step, size = batch[-1][1] if batch else 0, view.base.dtype.size
     for transposed, (count, gap), (length, unit) in (
@@ -118,7 +119,9 @@ class _Product:
         compute = _COMPUTE_TF32 if problem.tf32 and dtype is f32 else _COMPUTE_F32
         scalar = ctypes.c_double if dtype is f64 else ctypes.c_float
         self._alpha, self._beta = byref(scalar(1)), byref(scalar(problem.residual))
-        self._description = _create("MatmulDesc", _COMPUTE_F64 if dtype is f64 else compute, int(dtype is f64))
+        self._description = _create(
+            "MatmulDesc", _COMPUTE_F64 if dtype is f64 else compute, int(dtype is f64)
+        )
         for attribute, value in (
             (_TRANSPOSE_A, problem.b.transposed),
             (_TRANSPOSE_B, problem.a.transposed),
@@ -127,7 +130,8 @@ class _Product:
             _set("MatmulDesc", self._description, attribute, c_int(value))
         result = Matrix(False, n, m * n, 256)
         self._layouts = [
-            self._layout(*operand) for operand in ((problem.b, n, k), (problem.a, k, m), (result, n, m))
+            self._layout(*operand)
+            for operand in ((problem.b, n, k), (problem.a, k, m), (result, n, m))
         ]
         self._tail = c_void_p(context.workspace.ptr), c_size_t(WORKSPACE_BYTES), context.stream
         self._algorithm: Any = None

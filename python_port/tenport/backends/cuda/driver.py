@@ -120,7 +120,7 @@ class Launch:
     def __init__(
         self, module: Module, blocks: int, threads: int, count: int, stream: c_void_p, early: bool
     ) -> None:
-        """With `early`, the kernel may start before the one ahead of it has ended, and must wait."""
+        """With `early`, the kernel may start before the last one has ended, and must wait."""
         self._module = module
         self.values = (c_uint64 * count)()
         start = ctypes.addressof(self.values)

@@ -5,6 +5,7 @@ must follow addresses that change. A generated kernel's node is given its new pa
 call cannot be, so once one of its addresses has moved it is launched directly, between recordings.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_void_p
 from typing import Any, Protocol
@@ -35,7 +36,7 @@ Words = list[int]
 class Routine(Protocol):
     capturable: bool
 
-    def __call__(self, addresses: Sequence[int]) -> None: ...
+    def __call__(self, addresses: Sequence[int], /) -> None: ...
 
 
 class _Generated:
@@ -95,7 +96,9 @@ class _Replay:
     def __call__(self, words: Words) -> None:
         if words != self._words:
             old = self._words
-            stale = {a: n for w, users in self._users.items() if words[w] != old[w] for a, n in users}
+            stale = {
+                a: n for w, users in self._users.items() if words[w] != old[w] for a, n in users
+            }
             for action, node in stale.items():
                 action.bind(words)
                 action.launch.update(self._recording, node)
@@ -118,7 +121,7 @@ class CudaExecutable:
         self._sizes = [node.nbytes for node in plan.fresh]
         count = len(self._faults.messages)
         self._pinned = context.pinned(count * Faults.BYTES) if count else None
-        self._record = np.frombuffer(self._pinned or bytearray(), np.int64)
+        self._record = np.frombuffer(memoryview(self._pinned or bytearray()), np.int64)
         self._record[:] = 0
 
         sources = {step: source(step) for step in plan.steps if isinstance(step, KernelStep)}
@@ -132,7 +135,9 @@ class CudaExecutable:
             for step in plan.steps
         ]
         # The checks are awaited at the end, or else before a donated input is overwritten.
-        overwrites = any(plan.places[x].word < len(plan.tensors) for s in plan.steps for x in s.outputs)
+        overwrites = any(
+            plan.places[x].word < len(plan.tensors) for s in plan.steps for x in s.outputs
+        )
         self._sequence = list(self._actions)
         if count:
             at = past_checks(plan.steps) if overwrites else len(plan.steps)
@@ -225,4 +230,4 @@ class CudaExecutable:
             action(words)
             event.record(stream)
         _Verdict(self._context, self._faults, self._record)(())
-        return [end.seconds_since(start) for start, end in zip(events, events[1:])]
+        return [end.seconds_since(start) for start, end in itertools.pairwise(events)]

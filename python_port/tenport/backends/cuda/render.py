@@ -187,7 +187,9 @@ class _Writer:
         passes = kernel.passes()
         if resident and groups * y < 1 << 16:
             # With few rows the wait for memory is all the cost, so wait only once.
-            roots = [e for rs, ss in passes for e in (*(r.args[0] for r in rs), *(s.value for s in ss))]
+            roots = [
+                e for rs, ss in passes for e in (*(r.args[0] for r in rs), *(s.value for s in ss))
+            ]
             self._load(self._ready_loads([at(e) for c in held for at in c.lanes for e in roots]))
         for reductions, stores in passes:
             totals = {
@@ -215,7 +217,9 @@ class _Writer:
         # Unrolled by hand: the compiler will not move a load above a store that may alias it.
         unroll = next((n for n in (4, 2) if chunks % (n * y) == 0), 1)
         with self._block(f"for (index at = y; at < {chunks}; at += {unroll * y})"):
-            self._pass(totals, stores, [chunk(f"k{n}", f"at + {n * y}", "true") for n in range(unroll)])
+            self._pass(
+                totals, stores, [chunk(f"k{n}", f"at + {n * y}", "true") for n in range(unroll)]
+            )
 
     def _pass(self, totals: dict[Expr, str], stores: list[Store], chunks: list[_Chunk]) -> None:
         roots = [*(reduction.args[0] for reduction in totals), *(store.value for store in stores)]
@@ -246,9 +250,10 @@ class _Writer:
         if warps <= 1 or not totals:
             return
         for reduction, total in totals.items():
+            mine = f"{total}s[threadIdx.x / 32][threadIdx.x % 32]"
             self._lines += [
                 f"__shared__ {reduction.dtype} {total}s[{warps}][{x}];",
-                f"if (threadIdx.x % 32 < {x}) {total}s[threadIdx.x / 32][threadIdx.x % 32] = {total};",
+                f"if (threadIdx.x % 32 < {x}) {mine} = {total};",
             ]
         self._lines.append("__syncthreads();")
         for reduction, total in totals.items():

@@ -12,7 +12,8 @@ from tenport.dtypes import f32
 from tenport.graph import Node
 
 _SCATTER = """
-extern "C" __global__ void kernel({t}* out, const {i}* rows, const {t}* updates, u64 width, u64 n) {{
+extern "C" __global__
+void kernel({t}* out, const {i}* rows, const {t}* updates, u64 width, u64 n) {{
   u64 at = (u64)blockIdx.x * blockDim.x + threadIdx.x;
   if (at < n) {atomic}(out + (u64)rows[at / width] * width + at % width, updates[at]);
 }}
@@ -27,7 +28,9 @@ class Scatter:
         adds = node.attrs["fn"] == "sum"
         # There is no signed 64-bit atomic sum, and the unsigned one gives the same bits.
         dtype = "u64" if adds and node.dtype.name == "s64" else node.dtype
-        source = _SCATTER.format(t=dtype, i=indices.dtype, atomic="atomicAdd" if adds else "atomicMax")
+        source = _SCATTER.format(
+            t=dtype, i=indices.dtype, atomic="atomicAdd" if adds else "atomicMax"
+        )
         blocks = -(-updates.size // 256)
         self._launch = driver.Launch(context.module(source), blocks, 256, 5, context.stream, False)
         self._context, self._bytes = context, node.nbytes

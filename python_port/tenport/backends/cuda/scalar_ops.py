@@ -6,6 +6,7 @@ from tenport.compiler import expr as E
 from tenport.compiler.expr import Expr
 from tenport.dtypes import DType, Number, f32
 
+_ON_INDICES = {"div": "/", "mod": "%", "below": "<"}
 _ANY = {
     "equal": "{0} == {1}",
     "not_equal": "{0} != {1}",
@@ -76,8 +77,8 @@ def render(expr: Expr, args: list[str]) -> str:
     if op == "affine":
         terms = [f"{'-+'[w > 0]} {arg} * (index){abs(w)}" for arg, w in zip(args, expr.attr[0])]
         return " ".join([f"(index){expr.attr[1]}", *terms])
-    if op in ("div", "mod", "below"):
-        return f"{args[0]} {dict(div='/', mod='%', below='<')[op]} (index){expr.attr}"
+    if op in _ON_INDICES:
+        return f"{args[0]} {_ON_INDICES[op]} (index){expr.attr}"
     if dtype is None:
         return args[0]
     if op == "const":

@@ -1,0 +1,72 @@
+# Every target does its own set-up. All that it needs is Python 3.11+ and make.
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+REQUIREMENTS := python_port/tenport/requirements
+# The CUDA extra that suits the driver, if there is one.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
+	awk -F. 'NR == 1 && $$1 + 0 > 0 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
+LISTS = $(foreach name,base $(CUDA) $(1),$(REQUIREMENTS)/$(name).txt)
+PIP = -m pip install --quiet --disable-pip-version-check
+
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+export LANG ?= C.UTF-8
+export PYTHONPATH := $(CURDIR)/python_port$(if $(PYTHONPATH),:$(PYTHONPATH))
+export TENPORT_PYTHON := $(VENV)/bin/python
+# make looks a simple command up in its own PATH, not in the one exported above.
+RUN := env
+
+.PHONY: setup demo test test-models lint format generate bench bench-port bench-memory
+
+.venv/bin/python:
+	$(PYTHON) -m venv "$(VENV)"
+
+.venv/%.installed: $(REQUIREMENTS)/*.txt | .venv/bin/python
+	"$(TENPORT_PYTHON)" $(PIP) $(addprefix -r ,$(call LISTS,$*))
+	@touch $@
+
+setup:
+	@elixir -e 'System.halt(if Version.match?(System.version(), ">= 1.17.0") and \
+		System.otp_release() >= "26", do: 0, else: 1)' 2>/dev/null || { \
+		echo "Installing Elixir under .tools/" && $(PYTHON) -m venv .tools/installer && \
+		.tools/installer/bin/python $(PIP) py-rattler && \
+		.tools/installer/bin/python scripts/install_elixir.py .tools; }
+
+demo: setup .venv/base.installed
+	@for name in commands precision small_vjepa digits; do \
+		echo; echo "== examples/$$name.exs"; elixir examples/$$name.exs || exit; done
+
+test: setup .venv/dev.installed
+	"$(TENPORT_PYTHON)" -m pytest -q -n auto
+	cd elixir_client && mix test
+
+test-models: setup .venv/examples.installed
+	cd elixir_client && mix test --only models
+
+lint: setup .venv/dev.installed
+	"$(VENV)/bin/ruff" check
+	"$(VENV)/bin/ruff" format --check
+	"$(VENV)/bin/mypy"
+	"$(VENV)/bin/lint-imports"
+	"$(TENPORT_PYTHON)" scripts/generate_ops.py --check
+	$(RUN) mix format --check-formatted
+	cd elixir_client && mix compile --force --warnings-as-errors
+	$(RUN) elixir scripts/dialyze.exs
+
+format: setup .venv/dev.installed
+	"$(VENV)/bin/ruff" format
+	"$(VENV)/bin/ruff" check --fix
+	$(RUN) mix format
+
+generate: .venv/base.installed
+	"$(TENPORT_PYTHON)" scripts/generate_ops.py
+
+# make bench DEVICE=cpu WORKLOADS="chain sgd_step"
+bench: setup .venv/bench.installed
+	$(if $(CUDA),"$(TENPORT_PYTHON)" $(PIP) "jax[$(CUDA)]")
+	"$(TENPORT_PYTHON)" benchmarks/run.py $(WORKLOADS) $(if $(DEVICE),--device $(DEVICE)) $(FLAGS)
+
+bench-port: setup .venv/base.installed
+	$(RUN) elixir benchmarks/port.exs
+
+bench-memory: setup .venv/base.installed
+	$(RUN) elixir benchmarks/memory.exs
