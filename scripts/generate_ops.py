@@ -108,7 +108,7 @@ def elixir_table(examples: dict[str, tuple[str, str]]) -> str:
     rows = []
     for name, op in sorted(OPS.items()):
         parameters = ", ".join(map(entry, op.parameters))
-        call, result = examples[name]
+        call, result = examples.get(name, ("", ""))
         rows.append(
             f"  %{{module: {quoted(op.module)}, name: :{name}, results: {op.results},"
             f" parameters: [{parameters}], signature: {quoted(signature(op))},"
@@ -124,10 +124,11 @@ def reference(examples: dict[str, tuple[str, str]]) -> str:
         "given, except `seed:`, which is drawn at random outside `jit`. Results are lists, to four",
         "places. [The API page](api.md#tensors) has the rules that all ops share.\n",
     ]
-    assert {op.family for op in OPS.values()} == set(FAMILIES)
+    public = [op for op in OPS.values() if op.module != "Nx"]
+    assert {op.family for op in public} == set(FAMILIES)
     for family, title in FAMILIES.items():
         lines.append(f"## {title}\n")
-        for op in (op for op in OPS.values() if op.family == family):
+        for op in (op for op in public if op.family == family):
             call, result = examples[op.name]
             lines.append(f"### {op.name}\n\n`{signature(op)}`\n\n{op.doc}\n")
             lines.append(f"```elixir\n{call}\n#=> {result}\n```\n")
@@ -136,7 +137,7 @@ def reference(examples: dict[str, tuple[str, str]]) -> str:
 
 def main() -> None:
     with Client() as client:
-        examples = {name: example(client, op) for name, op in OPS.items()}
+        examples = {name: example(client, op) for name, op in OPS.items() if op.module != "Nx"}
     files = {
         "protocol/ops.json": protocol_list(),
         "elixir_client/priv/ops.exs": elixir_table(examples),

@@ -245,5 +245,39 @@ case(
 )
 case("adamw_step", oracles.adamw, X, Y, X / 3, POSITIVE / 50, 3, 0.1, smooth=False)
 
+WORDS = np.array([0, 1, 6, -1, -(2**63), 2**40 + 5])
+case("population_count", lambda x: [(n % 2**64).bit_count() for n in x.tolist()], WORDS)
+case("count_leading_zeros", lambda x: [64 - (n % 2**64).bit_length() for n in x.tolist()], WORDS)
+case("count_leading_zeros", lambda x: [8, 5, 0], np.uint8([0, 7, 255]))
+case("window_product", lambda x: x[:, :-1] * x[:, 1:], X, sizes=[1, 2])
+case(
+    "windows",
+    lambda x, _: np.stack([np.append(9, x[:-1]), x], 1),
+    ROW,
+    9,
+    sizes=[2],
+    padding=[[1, 0]],
+)
+case(
+    "window_scatter",
+    lambda *_: [1, 1, 1 + 10 + 20 + 30, 1, 1 + 40],
+    *(ints([-5, -2, -2, -9, -3]), ints([10, 20, 30, 40]), 1),
+    sizes=[3],
+    padding=[[0, 1]],
+)
+
+# test_linalg.py covers these, by their defining identities.
+LINALG = {
+    "fft",
+    "cholesky",
+    "determinant",
+    "solve",
+    "triangular_solve",
+    "lu",
+    "qr",
+    "eigh",
+    "svd",
+    "erf_inv",
+}
 # These have no closed form to compare with. test_random.py covers them.
 RANDOM = {"random", "normal", "dropout"}

@@ -206,6 +206,37 @@ def test_attention_and_its_gradient(client, reference, name, dtype):
         assert_close(mine, theirs)
 
 
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_attention_and_gelu_are_recognised_when_written_out(client, dtype):
+    op, lowest = client.op, -3.38e38
+
+    def body(q, k, v, mask):
+        q, k, v = (op("reshape", x, shape=[2, 256, 4, 32]) for x in (q, k, v))
+        q, k, v = (op("transpose", x, axes=[0, 2, 1, 3]) for x in (q, k, v))
+        batch = {"a_batch": [0, 1], "b_batch": [0, 1], "a_axes": [3]}
+        scores = op("multiply", op("dot", q, k, b_axes=[3], **batch), 32**-0.5)
+        scores = op("add", scores, op("as_type", op("select", mask, 0.0, lowest), dtype=dtype))
+        e = op("exp", op("subtract", scores, op("reduce_max", scores, axes=[3], keep_axes=True)))
+        weights = op("multiply", op("divide", 1, op("sum", e, axes=[3], keep_axes=True)), e)
+        y = op("transpose", op("dot", weights, v, b_axes=[2], **batch), axes=[0, 2, 1, 3])
+        y = op("reshape", y, shape=[2, 256, 128])
+        return [
+            op("divide", op("multiply", op("add", op("erf", op("divide", y, 2**0.5)), 1), y), 2)
+        ]
+
+    arrays = [typed(noise(2, 256, 128, seed=i) * 3, dtype) for i in range(3)]
+    arrays.append(typed(np.arange(256) < np.reshape([256, 100], (2, 1, 1, 1)), "u8"))
+    function = client.compile(body, *upload(client, arrays))
+    want = oracles.gelu(oracles.attention(*arrays, heads=4))
+    assert_close(client.read(function(*upload(client, arrays))[0]), want)
+    steps = names(client.request("explain", function.id))
+    if (client.device, dtype) == ("cuda", "bf16"):
+        assert steps[-2:] == ["attention", "fused(multiply, erf, add)"]
+    else:
+        # The attention op divides after the second product, and not for every score.
+        assert not any("exp" in step and "divide" in step for step in steps)
+
+
 def test_attention_holds_no_score_matrix(client):
     def body(q, k, v):
         def loss(*xs):

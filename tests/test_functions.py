@@ -99,6 +99,27 @@ def test_a_donated_step_that_fails_loses_nothing(client):
         (w,) = function(w, x, labels)
 
 
+def test_put_slice_on_a_donated_cache_writes_only_the_slice(client):
+    def body(cache, row, at):
+        cache = client.op("put_slice", cache, 0, at, 0, client.op("tanh", row))
+        return [cache, client.op("sum", client.op("exp", cache), axes=[1])]
+
+    want = noise(2, 4096, 264)
+    cache, row = upload(client, [want, noise(2, 1, 264)])
+    original = client.op("detach", cache)
+    function = client.compile(body, cache, row, 0, donated=[0])
+    for at in (7, 0, 4095, 9):
+        cache, total = function(cache, row, at)
+        want[:, at] = np.tanh(noise(2, 1, 264)[:, 0])
+        assert_close(client.read(total), np.exp(want.astype(float)).sum(1))
+    assert_close(client.read(cache), want)
+    np.testing.assert_array_equal(client.read(original), noise(2, 4096, 264))
+    moved = {
+        step["name"]: step["bytes"] for step in client.request("explain", function.id)["steps"]
+    }
+    assert moved["put_slice, in place"] < 5000
+
+
 def test_a_function_refuses_other_operands(client):
     x = client.tensor([1.0])
     function = client.compile(lambda x: [client.op("exp", x)], x)

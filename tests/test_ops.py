@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cases import CASES, RANDOM
+from cases import CASES, LINALG, RANDOM
 from helpers import TOLERANCE, assert_close, compute, noise, typed, upload
 from tenport.ops.table import OPS
 
@@ -21,7 +21,7 @@ SMOOTH = [c for c in WITH_FLOATS if c.smooth and any(is_float(x) and x.size for 
 
 
 def test_every_op_has_a_case():
-    assert {case.name for case in CASES} | RANDOM == set(OPS)
+    assert {case.name for case in CASES} | LINALG | RANDOM == set(OPS)
 
 
 def check(client, case, dtype):

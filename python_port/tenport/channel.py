@@ -34,7 +34,7 @@ class Channel:
         return bool(select.select([self._reader], [], [], seconds)[0])
 
     def linger(self, seconds: float) -> None:
-        """Stays awake for a moment, in case more is coming. Waking up takes longer than most ops."""
+        """Stays awake a moment, in case more is coming. Waking takes longer than most ops."""
         deadline = time.perf_counter() + seconds
         while not self._poll(0) and time.perf_counter() < deadline:
             os.sched_yield()

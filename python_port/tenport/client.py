@@ -157,7 +157,7 @@ class Client:
         finally:
             self._tracing = False
         handle = self.ids()
-        self.request("compile", handle, on_wire(inputs), on_wire(outputs), donated)
+        self.request("compile", handle, on_wire(inputs), on_wire(outputs), donated, False)
         return Compiled(self, handle, len(outputs))
 
 

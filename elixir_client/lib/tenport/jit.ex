@@ -5,14 +5,15 @@ defmodule Tenport.Jit do
 
   alias Tenport.{Context, Error, Handle, Request, Results, Tensor, Token, Tree}
 
-  defstruct [:fun, :token, :weak, :donate, :place]
+  defstruct [:fun, :token, :weak, :donate, :place, expendable?: false]
 
   @type t :: %__MODULE__{
           fun: function(),
           token: Token.t(),
           weak: Token.weak(),
           donate: [non_neg_integer()],
-          place: keyword()
+          place: keyword(),
+          expendable?: boolean()
         }
 
   @max_arity 16
@@ -38,7 +39,8 @@ defmodule Tenport.Jit do
     end
   end
 
-  defp new(fun, opts) when is_function(fun) do
+  @spec new(function(), keyword()) :: t()
+  def new(fun, opts) when is_function(fun) do
     {donate, place} =
       opts |> Error.options!([:donate, :device, :server], "jit") |> Keyword.pop(:donate, [])
 
@@ -56,13 +58,14 @@ defmodule Tenport.Jit do
     %__MODULE__{fun: fun, token: token, weak: Token.weak(token), donate: donate, place: place}
   end
 
-  defp new(other, _opts), do: Error.invalid!("jit: expected a function", other)
+  def new(other, _opts), do: Error.invalid!("jit: expected a function", other)
 
   defp call(jit, arguments) do
     if Context.tracing?(), do: apply(jit.fun, arguments), else: run(jit, arguments)
   end
 
-  defp run(jit, arguments) do
+  @spec run(t(), list()) :: term()
+  def run(jit, arguments) do
     {trace, wire, hold, new?} = prepare(jit, arguments)
     %{handle: %{id: id, connection: connection}, types: types} = trace
     count = length(types)
@@ -141,7 +144,7 @@ defmodule Tenport.Jit do
       do: Error.raise!(:device_mismatch, "jit: the results are on another server")
 
     [input_ids, output_ids] = for side <- [inputs, outputs], do: Enum.map(side, & &1.handle.id)
-    message = &["compile", &1, input_ids, output_ids, donated(jit, arguments)]
+    message = &["compile", &1, input_ids, output_ids, donated(jit, arguments), jit.expendable?]
 
     {[handle], [described, checked?]} =
       Handle.make(connection, 1, &{[0], Request.call(connection, message.(&1), handles)})

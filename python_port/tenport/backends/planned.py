@@ -68,12 +68,16 @@ class Faults:
 
 def report(step: Step) -> StepReport:
     if isinstance(step, LibraryStep):
+        written = sum(x.nbytes for x in step.outputs)
         read = sum(
             min(view.base.nbytes, int(np.prod(view.shape)) * view.base.dtype.size)
             for view in step.views
         )
     else:
         most = step.kernel.rows * step.kernel.columns
-        read = sum(min(x.size, most) * x.dtype.size for x in step.inputs)
+        read, written = (
+            sum(min(x.size, most) * x.dtype.size for x in side)
+            for side in (step.inputs, step.outputs)
+        )
     results = [describe(x.shape, x.dtype) for x in step.outputs]
-    return StepReport(step.label, results, read + sum(x.nbytes for x in step.outputs))
+    return StepReport(step.label, results, read + written)

@@ -59,7 +59,7 @@ class _Domain:
 class _Group:
     position: int
     members: list[Node]
-    # None for a library call.
+    # None for a step that nothing joins.
     domain: _Domain | None = None
     operands: set[Node] = field(default_factory=set)
     work: int = 0
@@ -89,6 +89,10 @@ class _Fuser:
             elif node.op == "part":
                 self._group_of[node] = self._group_of[node.inputs[0]]
                 self._parts[node.inputs[0], node.attrs["index"]] = node
+            elif node.op == "overwrite":
+                self._open(_Group(len(self._groups), [node]))
+                for source in self._overwrite(node).inputs:
+                    self._readers[source].append(node)
             elif node in self._roots:
                 self._place(node)
 
@@ -148,12 +152,39 @@ class _Fuser:
 
     def steps(self) -> list[Step]:
         return [
-            self._kernel(group, group.domain) if group.domain else self._library(group.members[0])
+            self._kernel(group, group.domain) if group.domain else self._alone(group.members[0])
             for group in self._groups
             if group.members
         ]
 
-    def _library(self, node: Node) -> LibraryStep:
+    def _overwrite(self, node: Node) -> KernelStep:
+        lowering, update = Lowering(self._is_stored), node.inputs[1]
+        at = E.unflatten(E.var("r", update.size), update.shape)
+        place, value = lowering.target_of(node, at), lowering.value(update, at)
+        stores = (Store(len(lowering.operands), place, value, True),)
+        domain = _Domain(((update.size, False),))
+        kernel = self._assemble(domain, lowering, stores, (node,))
+        inputs, checks = tuple(lowering.operands), tuple(lowering.checks)
+        return KernelStep(kernel, inputs, (node,), checks, frozenset(), "put_slice, in place")
+
+    def _assemble(
+        self,
+        domain: _Domain,
+        lowering: Lowering,
+        stores: tuple[Store, ...],
+        outputs: tuple[Node, ...],
+    ) -> Kernel:
+        operands = tuple(
+            Operand(x.dtype, x.size, by_value=not self._is_stored(x))
+            for x in (*lowering.operands, *outputs)
+        )
+        return Kernel(
+            domain.rows, domain.columns, domain.run, operands, stores, len(lowering.checks)
+        )
+
+    def _alone(self, node: Node) -> Step:
+        if node.op == "overwrite":
+            return self._overwrite(node)
         results = [self._parts.get((node, i)) for i in range(len(node.parts))] or [node]
         return LibraryStep(node, self._views[node], tuple(results))
 
@@ -173,12 +204,7 @@ class _Fuser:
             Store(slot, domain.written_at(x), lowering.inside[x], x.size == domain.rows)
             for slot, x in enumerate(outputs, len(inputs))
         )
-        operands = tuple(
-            Operand(x.dtype, x.size, by_value=not self._is_stored(x)) for x in (*inputs, *outputs)
-        )
-        kernel = Kernel(
-            domain.rows, domain.columns, domain.run, operands, stores, len(lowering.checks)
-        )
+        kernel = self._assemble(domain, lowering, stores, outputs)
 
         # Stores by row come last, so they may overwrite what only that row has read.
         scattered = {x for x, index in lowering.accesses if index is not domain.row}

@@ -110,6 +110,12 @@ class Lowering:
                 return (E.to_index(row, x.shape[0]), *at[count:])
         return None
 
+    def target_of(self, overwrite: Node, at: At) -> Expr:
+        """Where an element of the update goes."""
+        x, update, *starts = overwrite.inputs
+        origins = self._starts(tuple(starts), x.shape, update.shape)
+        return E.flatten(tuple(E.linear([(i, 1), (o, 1)]) for i, o in zip(at, origins)), x.shape)
+
     def _starts(
         self, starts: tuple[Node, ...], shape: tuple[int, ...], lengths: tuple[int, ...]
     ) -> list[Expr]:

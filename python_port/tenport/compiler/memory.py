@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from tenport.compiler.patterns import past_reshapes
 from tenport.compiler.plan import KernelStep, Place, Plan, Step
 from tenport.graph import Graph, Node
+from tenport.ops.primitives import can_fail
 
 ALIGNMENT = 256
 
@@ -30,8 +31,12 @@ def plan_memory(graph: Graph, steps: Sequence[Step], donated: frozenset[int]) ->
     places = {node: Place(word, 0) for word, node in enumerate((*tensors, *scalars))}
 
     givers = [graph.inputs[i] for i in sorted(donated)]
-    givers = [node for node in givers if node.op == "input" and node not in outputs]
-    for new, old in _heirs(steps, set(outputs), givers, last_read).items():
+    patched = {node: node.inputs[0] for node in written if node.op == "overwrite"}
+    taken = {*outputs, *patched.values()}
+    givers = [node for node in givers if node.op == "input" and node not in taken]
+    for new, old in (
+        patched | _heirs(steps, set(outputs) - set(patched), givers, last_read)
+    ).items():
         places[new] = places[old]
     fresh = [node for node in dict.fromkeys(outputs) if node not in places]
     places.update({node: Place(word, 0) for word, node in enumerate(fresh, len(tensors + scalars))})
@@ -45,7 +50,11 @@ def plan_memory(graph: Graph, steps: Sequence[Step], donated: frozenset[int]) ->
 
 def past_checks(steps: Sequence[Step]) -> int:
     """How many steps must have run before it is known that no check fails."""
-    checking = [i for i, step in enumerate(steps) if isinstance(step, KernelStep) and step.checks]
+    checking = [
+        i
+        for i, step in enumerate(steps)
+        if (step.checks if isinstance(step, KernelStep) else can_fail(step.node))
+    ]
     return checking[-1] + 1 if checking else 0
 
 

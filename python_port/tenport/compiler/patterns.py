@@ -66,6 +66,19 @@ def _is_stored_anyway(node: Node, uses: Counter[Node]) -> bool:
     return PRIMITIVES[base.op].kind == "map" and max(uses[node], uses[base]) > 1
 
 
+def overwrite_donated(graph: Graph, donated: frozenset[int]) -> Graph:
+    """Makes `put_slice` write in place where it is the only user of a donated input."""
+    uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+    spare = {graph.inputs[i] for i in donated if uses[graph.inputs[i]] == 1}
+
+    def rule(node: Node, new: Renamed) -> Node | None:
+        if node.op != "put_slice" or node.inputs[0] not in spare:
+            return None
+        return Node("overwrite", [new[x] for x in node.inputs], node.shape, node.dtype)
+
+    return Graph(graph.inputs, rewrite(graph.nodes, graph.outputs, rule))
+
+
 def runs_of(node: Node) -> tuple[tuple[int, bool], ...]:
     """The input of a reduction as alternating runs of kept and folded axes: (size, folded)."""
     runs: list[tuple[int, bool]] = []

@@ -1,8 +1,8 @@
 """What the compiler takes from a backend, and what it hands back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tenport.compiler.expr import Expr, Substitution, walk
 from tenport.dtypes import DType
@@ -112,10 +112,17 @@ class LibraryStep:
     def outputs(self) -> tuple[Node, ...]:
         return tuple(node for node in self.results if node is not None)
 
+    def deliver(self, found: Any, arrays: Sequence[Any]) -> None:
+        """Copies what a library returned into the array of each output."""
+        values = found if self.node.parts else [found]
+        used = (value for value, node in zip(values, self.results) if node is not None)
+        for array, value in zip(arrays, used):
+            array[...] = value
+
     @property
     def label(self) -> str:
         extras = [name for name in ("bias", "residual", "relu") if self.node.attrs.get(name)]
-        return "+".join([self.node.op, *extras])
+        return "+".join([self.node.attrs.get("name", self.node.op), *extras])
 
 
 Step = KernelStep | LibraryStep

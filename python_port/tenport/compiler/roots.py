@@ -48,6 +48,7 @@ def choose_roots(graph: Graph, target: Target) -> tuple[set[Node], dict[Node, tu
         if PRIMITIVES[node.op].kind == "library"
     }
     needed = [*map(past_reshapes, graph.outputs), *(v.base for vs in views.values() for v in vs)]
+    needed += [node for node in graph.nodes if node.op == "overwrite"]
     roots = {node for node in needed if not is_buffer(node)}
     users, repeated = _usage(graph, roots)
 

@@ -54,7 +54,9 @@ def placeholders(session: Session, first: int, kinds: Items, device: str) -> Any
 
 
 @request
-def compile_(session: Session, first: int, inputs: Items, outputs: Items, donated: Items) -> Any:
+def compile_(
+    session: Session, first: int, inputs: Items, outputs: Items, donated: Items, expendable: bool
+) -> Any:
     arguments = [session.get(handle, Tensor) for handle in inputs]
     results = [session.get(handle, Tensor) for handle in outputs]
     # A plain number is on no device.
@@ -79,7 +81,7 @@ def compile_(session: Session, first: int, inputs: Items, outputs: Items, donate
     if any(n.op in ("input", "number") for n in set(graph.nodes).difference(graph.inputs)):
         raise invalid("a result depends on a tensor from another function's trace")
     given = frozenset(i for i in donated if holders[i].op == "input")
-    function = Function(graph, backend, given, reused=True)
+    function = Function(graph, backend, given, reused=True, expendable=expendable)
     session.put(first, [Compiled(function, list(map(kind_of, arguments)), list(hidden))])
     return function.described, function.is_checked
 

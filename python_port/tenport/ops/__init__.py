@@ -7,6 +7,7 @@ from tenport.ops import (  # noqa: F401
     elementwise,
     indexing,
     layout,
+    linalg,
     neural,
     optimizers,
     ordering,

@@ -212,6 +212,54 @@ def bitwise_not(x: Node) -> Node:
     return binary("bitwise_xor", x, -1 if x.dtype.is_signed else x.dtype.highest)
 
 
+@op(example([0, 7, -1]))
+def population_count(x: Node) -> Node:
+    """How many bits are set."""
+    need_integers("the operand", x)
+    count = bitcast(x, dtypes.BY_NAME[f"u{x.dtype.bits}"])
+    # Each round adds neighbouring fields, which are twice as wide as in the round before.
+    for width in (2**n for n in range(x.dtype.bits.bit_length() - 1)):
+        low = (2**x.dtype.bits - 1) // (2**width + 1)
+        high = binary("right_shift", count, width)
+        count = add(binary("bitwise_and", count, low), binary("bitwise_and", high, low))
+    return cast(count, x.dtype)
+
+
+@op(example([0, 7, -1]))
+def count_leading_zeros(x: Node) -> Node:
+    """How many bits lie above the highest one that is set."""
+    need_integers("the operand", x)
+    for width in (2**n for n in range(x.dtype.bits.bit_length() - 1)):
+        x = binary("bitwise_or", x, binary("right_shift", x, width))
+    return population_count(bitwise_not(x))
+
+
+# From "Approximating the erfinv function" (Giles, 2010), as in Nx. Highest power first.
+_ERF_INV_CENTRE = (
+    *(2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087),
+    *(-0.00125372503, -0.00417768164, 0.246640727, 1.50140941),
+)
+_ERF_INV_TAILS = (
+    *(-0.000200214257, 0.000100950558, 0.00134934322, -0.00367342844, 0.00573950773),
+    *(-0.0076224613, 0.00943887047, 1.00167406, 2.83297682),
+)
+
+
+@op(example([0.25, 0.75]), module="Nx")
+def erf_inv(x: Node) -> Node:
+    """The inverse of `erf` as Nx defines it: to the precision of f32, whatever the dtype."""
+    z = cast(x, dtypes.f64)
+    w = negate(log(mul(sub(1, z), add(z, 1))))
+    branches = []
+    for at, coefficients in ((sub(w, 2.5), _ERF_INV_CENTRE), (sub(sqrt(w), 3), _ERF_INV_TAILS)):
+        total = cast(coefficients[0], z.dtype)
+        for coefficient in coefficients[1:]:
+            total = add(mul(total, at), coefficient)
+        branches.append(total)
+    factor = where(compare("equal", w, math.inf), w, where(compare("less", w, 5), *branches))
+    return cast(mul(factor, z), dtypes.floating(x.dtype))
+
+
 @op(example([1.0, math.nan]))
 def is_nan(x: Node) -> Node:
     """1 where `x` is NaN."""

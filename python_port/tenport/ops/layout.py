@@ -31,7 +31,7 @@ from tenport.ops.build import (
     where,
     zeros_like,
 )
-from tenport.ops.primitives import Cotangents, primitive
+from tenport.ops.primitives import PRIMITIVES, Cotangents, Primitive, primitive
 from tenport.ops.table import Ints, Rows, example, op
 
 _MATRIX = [[1, 2, 3], [4, 5, 6]]
@@ -307,6 +307,10 @@ def _slice_rule(y: Node, g: Node) -> Cotangents:
 def _put_slice_rule(y: Node, g: Node) -> Cotangents:
     _, update, *starts = y.inputs
     return [y.with_inputs([g, zeros_like(update), *starts]), cut(g, starts, update.shape)]
+
+
+# `put_slice` into the memory of its first input, which nothing else may use.
+PRIMITIVES["overwrite"] = Primitive("mix")
 
 
 @primitive("concatenate", "mix")

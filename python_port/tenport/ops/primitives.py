@@ -30,6 +30,11 @@ class Primitive:
     cost: int = 1
 
 
+def can_fail(node: Node) -> bool:
+    """Whether some values of its inputs are an error."""
+    return node.op == "check" or (node.op == "routine" and node.attrs["name"] != "fft")
+
+
 PRIMITIVES: dict[str, Primitive] = {
     name: Primitive("leaf", cost=0)
     for name in ("input", "number", "scalar", "literal", "constant", "iota", "part")

@@ -90,7 +90,7 @@ def dot(
         groups = named[: len(batch)], rest, named[len(batch) :]
         sizes = [tuple(x.shape[axis] for axis in group) for group in groups]
         moved = permute(cast(x, dtype), sum(groups, ()))
-        sides.append((reshape_to(moved, [math.prod(group) for group in sizes]), sizes))
+        sides.append((reshape_to(moved, [*sizes[0], *map(math.prod, sizes[1:])]), sizes))
     (left, (batch, rows, inner)), (right, (other_batch, columns, other_inner)) = sides
     if (batch, inner) != (other_batch, other_inner):
         raise mismatch(

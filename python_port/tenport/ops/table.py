@@ -2,6 +2,7 @@
 
 Its signature is the op's signature on the wire and in Elixir. A parameter annotated as a `Node`
 is an operand (a tensor or a run-time number). The others are fixed when the graph is built.
+An op in the module "Nx" serves the Nx layer, and is not part of the documented API.
 """
 
 from __future__ import annotations

@@ -10,18 +10,23 @@ from tenport import dtypes
 from tenport.errors import invalid, mismatch, show
 from tenport.graph import Node
 from tenport.ops.build import (
+    Operand,
     add,
     cast,
+    compare,
     count_along,
     div,
+    expand,
     fold,
     full,
     identity,
     move_axis,
     mul,
+    need_scalar,
     per_axis,
     permute,
     reshape_to,
+    where,
     widen,
 )
 from tenport.ops.indexing import scatter
@@ -91,6 +96,25 @@ def _window_rule(y: Node, g: Node) -> Cotangents:
     return [unwindow(g, axis, y.inputs[0].shape[axis], y.attrs["stride"], y.attrs["dilation"])]
 
 
+def _unfolded(
+    x: Node,
+    fill: Operand,
+    sizes: Ints,
+    strides: int | Ints,
+    padding: str | int | Ints | Rows,
+    dilations: int | Ints,
+) -> Node:
+    """One axis that counts windows for each axis of `x`, then the axes of a window."""
+    sizes = per_axis("sizes", sizes, x.rank)
+    steps, gaps = per_axis("strides", strides, x.rank), per_axis("dilations", dilations, x.rank)
+    pairs = edges(padding, x.shape, list(map(span, sizes, gaps)), steps)
+    x = padded(x, fill, [(*pair, 0) for pair in pairs])
+    for axis, (size, step, gap) in enumerate(zip(sizes, steps, gaps)):
+        if size * step > 1:
+            x = window(x, axis, size, step, gap)
+    return x
+
+
 def _pool(name: str, noun: str) -> None:
     def function(
         x: Node,
@@ -100,17 +124,10 @@ def _pool(name: str, noun: str) -> None:
         padding: str | int | Ints | Rows = "valid",
         dilations: int | Ints = 1,
     ) -> Node:
-        rank, fn, dtype = x.rank, "sum" if name == "mean" else name, x.dtype
-        sizes = per_axis("sizes", sizes, rank)
-        steps, gaps = per_axis("strides", strides, rank), per_axis("dilations", dilations, rank)
-        pairs = edges(padding, x.shape, list(map(span, sizes, gaps)), steps)
-        x = widen(x) if name == "mean" else x
-        x = padded(x, identity(fn, x.dtype), [(*pair, 0) for pair in pairs])
-        for axis, (size, step, gap) in enumerate(zip(sizes, steps, gaps)):
-            if size * step > 1:
-                x = window(x, axis, size, step, gap)
-        x = fold(fn, x, range(rank, x.rank))
-        return cast(div(x, math.prod(sizes)), dtypes.floating(dtype)) if name == "mean" else x
+        fn, wide = ("sum", widen(x)) if name == "mean" else (name, x)
+        spread = _unfolded(wide, identity(fn, wide.dtype), sizes, strides, padding, dilations)
+        y = fold(fn, spread, range(x.rank, spread.rank))
+        return cast(div(y, math.prod(sizes)), dtypes.floating(x.dtype)) if name == "mean" else y
 
     function.__doc__ = f"""The {noun} of each window. `sizes` has one entry for every axis.
 
@@ -120,6 +137,52 @@ def _pool(name: str, noun: str) -> None:
 
 
 _pool("sum", "sum")
+_pool("product", "product")
 _pool("mean", "mean, with padding counted as zeros,")
 _pool("max", "maximum")
 _pool("min", "minimum")
+
+
+@op(example([1, 2, 3], 0, (2,)), module="Nx")
+def windows(
+    x: Node,
+    fill: Node,
+    sizes: Ints,
+    *,
+    strides: int | Ints = 1,
+    padding: str | int | Ints | Rows = "valid",
+    dilations: int | Ints = 1,
+) -> Node:
+    """Every window, flattened into a new last axis. Padding holds `fill`."""
+    spread = _unfolded(x, need_scalar("fill", fill), sizes, strides, padding, dilations)
+    return reshape_to(spread, (*spread.shape[: x.rank], math.prod(sizes)))
+
+
+@op(example([1, 3, 2], [5, 7], 0, (2,)), module="Nx")
+def window_scatter(
+    x: Node,
+    source: Node,
+    initial: Node,
+    sizes: Ints,
+    *,
+    pick: str = "max",
+    strides: int | Ints = 1,
+    padding: str | int | Ints | Rows = "valid",
+) -> Node:
+    """`initial`, plus each element of `source` at the last extreme of its window in `x`."""
+    name, dtype = choice("pick", pick, "max", "min"), source.dtype
+    values = windows(
+        x, cast(identity(name, x.dtype), x.dtype), sizes, strides=strides, padding=padding
+    )
+    if source.shape != values.shape[:-1]:
+        raise mismatch(
+            f"the source must have shape {list(values.shape[:-1])}, got {list(source.shape)}"
+        )
+    places = reshape_to(count_along((x.size,), 0), x.shape)
+    places = windows(places, cast(-1, places.dtype), sizes, strides=strides, padding=padding)
+    best = compare("equal", values, fold(name, values, (x.rank,), keep=True))
+    chosen = fold("max", where(best, places, -1), (x.rank,))
+    # A window with no winner writes to a spare place at the end.
+    chosen = where(compare("less", chosen, 0), x.size, chosen)
+    start = expand(cast(need_scalar("initial", initial), dtype), (x.size + 1,))
+    return reshape_to(cut_axis(scatter("sum", start, chosen, source), 0, 0, x.size), x.shape)

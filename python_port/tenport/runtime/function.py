@@ -8,15 +8,18 @@ from typing import Any
 from tenport import autodiff
 from tenport.backends.base import Backend, Data, Executable
 from tenport.compiler.constants import fold_constants
+from tenport.compiler.patterns import overwrite_donated
+from tenport.compiler.recognize import recognize
 from tenport.compiler.simplify import simplify
 from tenport.graph import Graph, call
+from tenport.ops.primitives import can_fail
 from tenport.runtime.values import Operand, Tensor, node_of, tensor_type
 
 
 def _has_checks(graph: Graph) -> bool:
     if "checked" not in graph.memo:
         graph.memo["checked"] = any(
-            node.op == "check" or (node.op == "call" and _has_checks(node.attrs["graph"]))
+            can_fail(node) or (node.op == "call" and _has_checks(node.attrs["graph"]))
             for node in graph.nodes
         )
     return bool(graph.memo["checked"])
@@ -29,10 +32,14 @@ class Function:
         backend: Backend,
         donated: frozenset[int] = frozenset(),
         reused: bool = False,
+        expendable: bool = False,
     ) -> None:
-        """`reused` says that what depends on no argument is worth computing ahead of the calls."""
+        """`reused` asks for the passes that pay off only over many calls.
+
+        `expendable` lets a call that fails its checks leave the donated inputs overwritten.
+        """
         self.graph, self.backend, self.donated = graph, backend, donated
-        self._reused = reused
+        self._reused, self._expendable = reused, expendable
         self.types = [tensor_type(node.shape, node.dtype, backend) for node in graph.outputs]
         self.described = [type_.on_wire() for type_ in self.types]
         # Whether some values of the operands, such as an index out of range, make a call fail.
@@ -42,7 +49,11 @@ class Function:
     def executable(self) -> Executable:
         graph = simplify(self.graph)
         if self._reused:
+            if (named := recognize(graph)) is not graph:
+                graph = simplify(named)
             graph = fold_constants(graph, lambda g: self.backend.compile(g, frozenset()).run(()))
+        if self.donated and (self._expendable or not self.is_checked):
+            graph = overwrite_donated(graph, self.donated)
         return self.backend.compile(graph, self.donated)
 
     def apply(self, operands: Sequence[Operand], traced: bool = False) -> list[Tensor]:

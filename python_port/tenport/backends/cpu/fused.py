@@ -64,15 +64,16 @@ class Fused:
         return action
 
     def _library(self, step: LibraryStep) -> Action:
-        function, result = function_of(step.node), dense_view(step.node, step.node.shape)
-        placed = [(view, self._plan.places[view.base]) for view in (*step.views, result)]
+        function, count = function_of(step.node), len(step.views)
+        views = (*step.views, *(dense_view(node, node.shape) for node in step.outputs))
+        placed = [(view, self._plan.places[view.base]) for view in views]
 
         def action(memory: list[Any], _: int) -> None:
-            *inputs, out = (_array(view, memory[word], at) for view, (word, at) in placed)
+            arrays = [_array(view, memory[word], at) for view, (word, at) in placed]
             if function is np.matmul:
-                np.matmul(inputs[0], inputs[1], out=out)
+                np.matmul(arrays[0], arrays[1], out=arrays[2])
             else:
-                out[...] = function(*inputs)
+                step.deliver(function(*arrays[:count]), arrays[count:])
 
         return action
 

@@ -36,7 +36,7 @@ def render(kernel: Kernel) -> tuple[str, int]:
 def _regular_run(kernel: Kernel) -> int:
     """The longest run of rows over which no index needs a division."""
     run = kernel.run
-    for part in E.walk(store.value for store in kernel.stores):
+    for part in E.walk(e for store in kernel.stores for e in (store.at, store.value)):
         if part.op in ("div", "mod", "below") and "r" in part.free:
             terms = E.terms_of(part.args[0])[0]
             if any(atom.op == "var" and atom.attr[0] == "r" for atom in terms):
@@ -240,7 +240,7 @@ class _Writer:
                         self._write(stores)
                 self._arrays.update(totals)
             last = [store for store in kernel.stores if store.per_row]
-            with across([store.value for store in last]):
+            with across([e for store in last for e in (store.at, store.value)]):
                 self._write(last)
         return outer * tiles
 

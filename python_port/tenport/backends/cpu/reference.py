@@ -1,12 +1,14 @@
 """Every primitive in NumPy. This is the definition that fused kernels are tested against."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tenport.backends import routines
 from tenport.dtypes import Array, f32
 from tenport.errors import invalid
 from tenport.graph import Node
@@ -120,10 +122,16 @@ def _slice(node: Node) -> Function:
     return lambda x, *starts: x[tuple(slice(s, s + n, k) for s, (n, k) in zip(starts, sizes))]
 
 
-def _put_slice(x: Array, update: Array, *starts: int) -> Array:
-    result = np.array(x)
-    result[tuple(slice(s, s + n) for s, n in zip(starts, update.shape))] = update
-    return result
+def _overwrite(x: Array, update: Array, *starts: int) -> Array:
+    x[tuple(slice(s, s + n) for s, n in zip(starts, update.shape))] = update
+    return x
+
+
+def _routine(node: Node) -> Function:
+    import scipy.linalg
+
+    library = routines.Library(np, scipy.linalg)
+    return lambda *arrays: routines.run(library, node, [x.astype(np.float64) for x in arrays])
 
 
 def _window(node: Node) -> Function:
@@ -163,7 +171,10 @@ _BUILDERS: dict[str, Callable[[Node], Function]] = {
     "broadcast": lambda n: lambda x: np.broadcast_to(x, n.shape),
     "reverse": lambda n: lambda x: np.flip(x, n.attrs["axes"]),
     "slice": _slice,
-    "put_slice": lambda n: _put_slice,
+    "put_slice": lambda n: lambda x, *rest: _overwrite(np.array(x), *rest),
+    "overwrite": lambda n: _overwrite,
+    "routine": _routine,
+    "part": lambda n: operator.itemgetter(n.attrs["index"]),
     "window": _window,
     "concatenate": lambda n: lambda *arrays: np.concatenate(arrays, n.attrs["axis"]),
     "gather": lambda n: lambda x, indices: np.take(x, indices, 0),

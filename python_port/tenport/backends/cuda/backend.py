@@ -90,7 +90,7 @@ class CudaBackend:
             return self._cublas.product(step)
         if op in cudnn_graphs.OPS:
             return self._cudnn.call(step)
-        return Scatter(self._context, step.node) if op == "scatter" else ThroughCupy(step.node)
+        return Scatter(self._context, step.node) if op == "scatter" else ThroughCupy(step)
 
     def allocate(self, shape: Shape, dtype: DType) -> Any:
         self._context.enter()

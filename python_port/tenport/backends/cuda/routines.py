@@ -1,13 +1,17 @@
-"""The library steps that are neither products nor cuDNN's: scatter, running sums and sorting."""
+"""The library steps that are neither products nor cuDNN's."""
 
+import importlib
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import cupy
+import cupyx
 
+from tenport.backends import routines
 from tenport.backends.cuda import driver
 from tenport.backends.cuda.context import Context
+from tenport.compiler.plan import LibraryStep
 from tenport.dtypes import f32
 from tenport.graph import Node
 
@@ -48,16 +52,22 @@ class ThroughCupy:
 
     capturable = False
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, step: LibraryStep) -> None:
+        self._step = step
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        node = self._node
-        x, result = (_array(*pair) for pair in zip(addresses, (node.inputs[0], node)))
+        step, node = self._step, self._step.node
+        arrays = list(map(_array, addresses, (*node.inputs, *step.outputs)))
+        x, count = arrays[0], len(node.inputs)
         if node.op == "argsort":
-            result[...] = cupy.argsort(x, axis=-1)
+            found = cupy.argsort(x, axis=-1)
+        elif node.op == "cumsum":
+            found = cupy.cumsum(x, -1, cupy.float64 if node.dtype is f32 else x.dtype)
         else:
-            result[...] = cupy.cumsum(x, -1, cupy.float64 if node.dtype is f32 else x.dtype)
+            scipy_linalg = importlib.import_module("cupyx.scipy.linalg")
+            with cupyx.errstate(linalg="raise" if node.attrs["name"] == "cholesky" else "ignore"):
+                found = routines.run(routines.Library(cupy, scipy_linalg), node, arrays[:count])
+        step.deliver(found, arrays[count:])
 
 
 def _array(address: int, node: Node) -> Any:

@@ -1,0 +1,93 @@
+"""`routine` nodes, written once for NumPy with SciPy and for CuPy with its copy of SciPy."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tenport.errors import invalid
+from tenport.graph import Node
+
+
+class Library(NamedTuple):
+    xp: Any
+    scipy_linalg: Any
+
+
+Options = Mapping[str, Any]
+
+
+def run(library: Library, node: Node, arrays: list[Any]) -> list[Any]:
+    xp, name = library.xp, node.attrs["name"]
+    if node.attrs["complex"]:
+        arrays = [xp.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0] for x in arrays]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = _ROUTINES[name](library, node.attrs, *arrays)
+    except np.linalg.LinAlgError as error:
+        raise invalid(f"{name}: the matrix {list(arrays[0].shape)} has none: {error}") from None
+    results = [xp.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x for x in found]
+    return [x.astype(dtype.numpy).reshape(shape) for x, (shape, dtype) in zip(results, node.parts)]
+
+
+def _each(xp: Any, function: Callable[..., tuple[Any, ...]], *batches: Any) -> list[Any]:
+    """For the routines that take one matrix at a time."""
+    rows = zip(*(x.reshape(-1, *x.shape[-2:]) for x in batches))
+    return [xp.stack(results) for results in zip(*(function(*row) for row in rows))]
+
+
+def _triangular_solve(library: Library, options: Options, a: Any, b: Any) -> list[Any]:
+    if not a.diagonal(0, -2, -1).all():
+        raise np.linalg.LinAlgError("Singular matrix")
+
+    def one(a: Any, b: Any) -> tuple[Any]:
+        solver = library.scipy_linalg.solve_triangular
+        return (solver(a, b, lower=options["lower"], check_finite=False),)
+
+    return _each(library.xp, one, a, b)
+
+
+def _solve(library: Library, _: Options, a: Any, b: Any) -> list[Any]:
+    # Not every library reports a singular matrix from its batched solver.
+    if (library.xp.linalg.slogdet(a)[1] == -np.inf).any():
+        raise np.linalg.LinAlgError("Singular matrix")
+    return [library.xp.linalg.solve(a, b)]
+
+
+def _lu(library: Library, _: Options, x: Any) -> list[Any]:
+    p, lower, upper = _each(library.xp, lambda m: library.scipy_linalg.lu(m, check_finite=False), x)
+    return [p.real, lower, upper]
+
+
+def _phase(xp: Any, x: Any) -> Any:
+    return xp.where(x == 0, 1, x / xp.where(x == 0, 1, abs(x)))
+
+
+def _qr(library: Library, options: Options, x: Any) -> list[Any]:
+    xp = library.xp
+    q, r = xp.linalg.qr(x, "complete" if options["complete"] else "reduced")
+    turns = xp.ones(r.shape[:-1], r.dtype)
+    turns[..., : min(r.shape[-2:])] = _phase(xp, r.diagonal(0, -2, -1))
+    return [q * turns[..., None, :], xp.triu(r * turns.conj()[..., None])]
+
+
+def _eigh(library: Library, _: Options, x: Any) -> list[Any]:
+    xp = library.xp
+    values, vectors = xp.linalg.eigh(x)
+    order = xp.argsort(-abs(values), -1)
+    columns = xp.broadcast_to(order[..., None, :], vectors.shape)
+    return [xp.take_along_axis(values, order, -1), xp.take_along_axis(vectors, columns, -1)]
+
+
+_ROUTINES: dict[str, Callable[..., Any]] = {
+    "fft": lambda lib, o, x: [(lib.xp.fft.ifft if o["inverse"] else lib.xp.fft.fft)(x)],
+    "cholesky": lambda lib, _, x: [lib.xp.linalg.cholesky(x)],
+    "determinant": lambda lib, _, x: [lib.xp.asarray(lib.xp.linalg.det(x))],
+    "solve": _solve,
+    "triangular_solve": _triangular_solve,
+    "lu": _lu,
+    "qr": _qr,
+    "eigh": _eigh,
+    "svd": lambda lib, o, x: lib.xp.linalg.svd(x, o["complete"]),
+}

@@ -1,0 +1,119 @@
+"""Fourier transforms and matrix factorisations, which each device's own library computes.
+
+They serve the Nx layer, which has the gradients. With `complex`, a last axis of 2 holds the real
+and imaginary parts. Leading axes are a batch.
+"""
+
+from __future__ import annotations
+
+from tenport import dtypes
+from tenport.errors import mismatch
+from tenport.graph import Node, Shape, several
+from tenport.ops.build import cast, widen
+from tenport.ops.primitives import PRIMITIVES, Primitive
+from tenport.ops.table import example, op
+
+_MATRIX = [[4.0, 2.0], [2.0, 10.0]]
+# A result's shape, and whether it is complex when the operands are.
+Result = tuple[Shape, bool]
+
+PRIMITIVES["routine"] = Primitive("library")
+
+
+def _plain_shape(x: Node, complex_: bool, least_rank: int) -> Shape:
+    shape = x.shape[:-1] if complex_ else x.shape
+    if len(shape) < least_rank or (complex_ and x.shape[-1] != 2) or x.size == 0:
+        pairs = ", and a last axis of 2" * complex_
+        raise mismatch(f"needs {least_rank} axes that are not empty{pairs}, got {list(x.shape)}")
+    return shape
+
+
+def _square(x: Node, complex_: bool) -> Shape:
+    shape = _plain_shape(x, complex_, 2)
+    if shape[-1] != shape[-2]:
+        raise mismatch(f"needs square matrices, got shape {list(shape)}")
+    return shape
+
+
+def _routine(
+    name: str, operands: list[Node], complex_: bool, results: list[Result], **options: object
+) -> list[Node]:
+    dtype = dtypes.floating(dtypes.merge(operands[0].dtype, operands[-1].dtype))
+    inputs = [widen(cast(x, dtype)) for x in operands]
+    types = [((*s, 2) if complex_ and paired else s, inputs[0].dtype) for s, paired in results]
+    attrs = {"name": name, "complex": complex_, **options}
+    return [cast(part, dtype) for part in several("routine", inputs, types, attrs)]
+
+
+@op(example([[1.0, 0.0], [2.0, 0.0]]), module="Nx")
+def fft(x: Node, *, inverse: bool = False) -> Node:
+    """The discrete Fourier transform of complex numbers, along the axis before their parts."""
+    return _routine("fft", [x], True, [(_plain_shape(x, True, 1), True)], inverse=inverse)[0]
+
+
+@op(example(_MATRIX), module="Nx")
+def cholesky(x: Node, *, complex: bool = False) -> Node:
+    """The lower Cholesky factor. A matrix that is not positive definite is an error."""
+    return _routine("cholesky", [x], complex, [(_square(x, complex), True)])[0]
+
+
+@op(example(_MATRIX), module="Nx")
+def determinant(x: Node, *, complex: bool = False) -> Node:
+    """The determinant."""
+    return _routine("determinant", [x], complex, [(_square(x, complex)[:-2], True)])[0]
+
+
+def _system(name: str, a: Node, b: Node, complex_: bool, **options: object) -> Node:
+    matrices, sides = _square(a, complex_), _plain_shape(b, complex_, 2)
+    if matrices[:-1] != sides[:-1]:
+        raise mismatch(f"cannot solve {list(matrices)} for right-hand sides {list(sides)}")
+    return _routine(name, [a, b], complex_, [(sides, True)], **options)[0]
+
+
+@op(example(_MATRIX, [[6.0], [12.0]]), module="Nx")
+def solve(a: Node, b: Node, *, complex: bool = False) -> Node:
+    """The `x` for which `a x = b`. A singular matrix is an error."""
+    return _system("solve", a, b, complex)
+
+
+@op(example(_MATRIX, [[4.0], [12.0]]), module="Nx")
+def triangular_solve(a: Node, b: Node, *, lower: bool = True, complex: bool = False) -> Node:
+    """`solve`, reading only one triangle of `a`."""
+    return _system("triangular_solve", a, b, complex, lower=lower)
+
+
+@op(example(_MATRIX), module="Nx")
+def lu(x: Node, *, complex: bool = False) -> tuple[Node, Node, Node]:
+    """A permutation, a unit lower triangle and an upper triangle, whose product is `x`."""
+    shape = _square(x, complex)
+    p, lower, upper = _routine("lu", [x], complex, [(shape, False), (shape, True), (shape, True)])
+    return p, lower, upper
+
+
+@op(example(_MATRIX), module="Nx")
+def qr(x: Node, *, complete: bool = False, complex: bool = False) -> tuple[Node, Node]:
+    """Orthonormal columns, and an upper triangle whose diagonal is not negative."""
+    *batch, m, n = _plain_shape(x, complex, 2)
+    k = m if complete else min(m, n)
+    results = [((*batch, m, k), True), ((*batch, k, n), True)]
+    q, r = _routine("qr", [x], complex, results, complete=complete)
+    return q, r
+
+
+@op(example([[2.0, 0.0], [0.0, 3.0]]), module="Nx")
+def eigh(x: Node, *, complex: bool = False) -> tuple[Node, Node]:
+    """The eigenvalues of a Hermitian matrix, largest in size first, and its eigenvectors."""
+    shape = _square(x, complex)
+    values, vectors = _routine("eigh", [x], complex, [(shape[:-1], False), (shape, True)])
+    return values, vectors
+
+
+@op(example([[3.0, 0.0], [0.0, 2.0]]), module="Nx")
+def svd(x: Node, *, complete: bool = True, complex: bool = False) -> tuple[Node, Node, Node]:
+    """`u`, the singular values and `vt`."""
+    *batch, m, n = _plain_shape(x, complex, 2)
+    k = min(m, n)
+    left, right = (*batch, m, m if complete else k), (*batch, n if complete else k, n)
+    results = [(left, True), ((*batch, k), False), (right, True)]
+    u, values, vt = _routine("svd", [x], complex, results, complete=complete)
+    return u, values, vt

@@ -1,0 +1,101 @@
+"""The library routines, by their defining identities."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+from helpers import assert_close, compute, noise, refused, typed
+
+
+@pytest.fixture(params=[False, True], ids=["real", "complex"])
+def is_complex(request):
+    return request.param
+
+
+@pytest.fixture
+def matrices(is_complex):
+    return lambda *shape: (
+        noise(*shape) + 1j * noise(*shape, seed=1) if is_complex else noise(*shape)
+    )
+
+
+@pytest.fixture
+def run(client, is_complex):
+    def call(name, *arrays, plain=(), **params):
+        arrays = [np.stack([x.real, x.imag], -1) if is_complex else x for x in arrays]
+        found = compute(
+            client, name, *(typed(x, "f32") for x in arrays), complex=is_complex, **params
+        )
+        results = [
+            x[..., 0] + 1j * x[..., 1] if is_complex and i not in plain else x
+            for i, x in enumerate(found if isinstance(found, list) else [found])
+        ]
+        return results if isinstance(found, list) else results[0]
+
+    return call
+
+
+def same(got, want):
+    np.testing.assert_allclose(got, np.broadcast_to(want, got.shape), atol=2e-4)
+
+
+def adjoint(x):
+    return x.conj().swapaxes(-1, -2)
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (2, 3, 6)])
+@pytest.mark.parametrize("complete", [False, True])
+def test_qr_and_svd(run, matrices, shape, complete):
+    x, k = matrices(*shape), min(shape[-2:])
+    q, r = run("qr", x, complete=complete)
+    same(q @ r, x)
+    same(adjoint(q) @ q, np.eye(shape[-2] if complete else k))
+    same(r, np.triu(r))
+    same(r.diagonal(0, -2, -1), abs(r.diagonal(0, -2, -1)))
+    u, values, vt = run("svd", x, plain=[1], complete=complete)
+    same((u[..., :k] * values[..., None, :]) @ vt[..., :k, :], x)
+    same(vt @ adjoint(vt), np.eye(shape[-1] if complete else k))
+    assert (np.diff(values) <= 0).all()
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+def test_square_matrices(run, matrices, batch):
+    x, b = matrices(*batch, 4, 4), matrices(*batch, 4, 2)
+    p, lower, upper = run("lu", x, plain=[0])
+    same(p @ np.tril(lower) @ np.triu(upper), x)
+    same(run("determinant", x), np.linalg.det(p) * upper.diagonal(0, -2, -1).prod(-1))
+
+    values, vectors = run("eigh", x + adjoint(x), plain=[0])
+    same((vectors * values[..., None, :]) @ adjoint(vectors), x + adjoint(x))
+    assert (np.diff(abs(values)) <= 0).all()
+
+    a = x @ adjoint(x) + np.eye(4)
+    factor = run("cholesky", a)
+    same(np.tril(factor) @ adjoint(factor), a)
+    same(a @ run("solve", a, b), b)
+    same(np.tril(a) @ run("triangular_solve", a, b), b)
+    same(np.triu(a) @ run("triangular_solve", a, b, lower=False), b)
+
+
+def test_matrices_with_no_answer(client):
+    singular, b = np.float32([[1, 0], [2, 0]]), noise(2, 1)
+    for name, operands in (("solve", [b]), ("triangular_solve", [b]), ("cholesky", [])):
+        with refused("invalid_argument", name, "[2, 2]"):
+            compute(client, name, singular, *operands)
+    with refused("shape_mismatch", "lu", "square", "[2, 1]"):
+        compute(client, "lu", b)
+
+
+@pytest.mark.parametrize("size", [1, 16, 21])
+def test_fft(client, size):
+    x = noise(3, size, 2)
+    turns = np.exp(-2j * np.pi * np.outer(range(size), range(size)) / size)
+    want = (x[..., 0] + 1j * x[..., 1]) @ turns
+    spectrum = compute(client, "fft", x)
+    assert_close(spectrum, np.stack([want.real, want.imag], -1))
+    assert_close(compute(client, "fft", spectrum, inverse=True), x)
+
+
+def test_erf_inv(client):
+    x = typed([*np.linspace(-1, 1, 201), 0.9999999, 1e-20, 1.5], "f32")
+    np.testing.assert_allclose(compute(client, "erf_inv", x), special.erfinv(typed(x, "f64")), 5e-7)
