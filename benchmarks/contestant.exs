@@ -20,6 +20,8 @@ defmodule Bench.Contestant do
   end
 
   defp measure(name, folder) do
+    :ok = Tenport.collect()
+    :ok = Tenport.trim()
     {inputs, start} = Bench.Workloads.get(name)
     Safetensors.save(Path.join(folder, "inputs.safetensors"), inputs)
     {step, state} = start.(inputs)

@@ -2,29 +2,13 @@
 #
 #     elixir examples/digits.exs
 Mix.install([{:tenport, path: Path.expand("../elixir_client", __DIR__)}], lockfile: :tenport)
+Code.require_file("digits_data.exs", __DIR__)
 
 alias Tenport.{NN, Optim, Tensor}
 
 {epochs, batch} = {30, 64}
-:rand.seed(:exsss, 2026)
-
-# Each row is 64 pixels from 0 to 16, then the digit.
-rows =
-  for line <-
-        __DIR__
-        |> Path.join("data/digits.csv.gz")
-        |> File.read!()
-        |> :zlib.gunzip()
-        |> String.split(),
-      do: line |> String.split(",") |> Enum.map(&String.to_integer/1)
-
-{held_out, training} = rows |> Enum.shuffle() |> Enum.split(360)
-
-load = fn rows ->
-  pixels = rows |> Enum.map(&Enum.take(&1, 64)) |> Tensor.new() |> Tensor.divide(16)
-  {pixels, rows |> Enum.map(&List.last/1) |> Tensor.new()}
-end
-
+{training, held_out} = Digits.load()
+load = fn rows -> rows |> Enum.unzip() |> Tuple.to_list() |> Enum.map(&Tensor.new/1) |> List.to_tuple() end
 {{pixels, labels}, {test_pixels, test_labels}} = {load.(training), load.(held_out)}
 
 params = %{

@@ -237,6 +237,24 @@ def test_attention_and_gelu_are_recognised_when_written_out(client, dtype):
         assert not any("exp" in step and "divide" in step for step in steps)
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("rows", [1, 136])
+def test_the_gradient_of_attention_under_each_shape_of_mask(client, reference, batch, heads, rows):
+    qkv = [noise(3, 136, 128, seed=i, dtype="bf16") for i in range(3)]
+    mask = typed(noise(batch, heads, rows, 136) > 0.5, "u8")
+
+    def gradients(server, dtype):
+        def loss(*xs):
+            return server.op("sum", server.op("attention", *xs, server.tensor(mask), heads=2))
+
+        found = server.value_and_grad(loss, *upload(server, [typed(x, dtype) for x in qkv]))
+        return map(server.read, found[1:])
+
+    for mine, theirs in zip(gradients(client, "bf16"), gradients(reference, "f64")):
+        assert_close(mine, theirs)
+
+
 def test_attention_holds_no_score_matrix(client):
     def body(q, k, v):
         def loss(*xs):

@@ -45,8 +45,7 @@ class Backend(Protocol):
     def read(self, data: Data, size: int, chunk: int) -> Iterator[memoryview]:
         """The first `size` bytes in pieces, at least one. Each is valid until the next."""
 
-    def exclusive(self, data: Data, size: int, is_shared: bool) -> Data:
-        """Data with the same bytes that a run may overwrite."""
+    def copy(self, data: Data, size: int) -> Data: ...
 
     def export(self, data: Data, shape: Shape, dtype: DType) -> Any:
         """The data as its library's array, with no copy, for a plugin."""

@@ -26,7 +26,7 @@ def run(library: Library, node: Node, arrays: list[Any]) -> list[Any]:
         with warnings.catch_warnings(action="ignore"):
             found = _ROUTINES[name](library, node.attrs, *arrays)
     except np.linalg.LinAlgError as error:
-        raise invalid(f"{name}: the matrix {list(arrays[0].shape)} has none: {error}") from None
+        raise invalid(f"{name}: no result for shape {list(arrays[0].shape)}: {error}") from None
     results = [xp.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x for x in found]
     return [x.astype(dtype.numpy).reshape(shape) for x, (shape, dtype) in zip(results, node.parts)]
 

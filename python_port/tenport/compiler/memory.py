@@ -10,6 +10,7 @@ from tenport.graph import Graph, Node
 from tenport.ops.primitives import can_fail
 
 ALIGNMENT = 256
+_MOST_BESIDE = 48
 
 
 def plan_memory(graph: Graph, steps: Sequence[Step], donated: frozenset[int]) -> Plan:
@@ -46,6 +47,29 @@ def plan_memory(graph: Graph, steps: Sequence[Step], donated: frozenset[int]) ->
     places.update({node: Place(word, offset) for node, offset in offsets.items()})
     results = tuple(places[node].word for node in outputs)
     return Plan(tuple(steps), tuple(tensors), tuple(scalars), tuple(fresh), size, places, results)
+
+
+def independent_steps(plan: Plan) -> set[Step]:
+    """Kernels that may run beside all those back to the last step that is not in this set."""
+    found: set[Step] = set()
+    reads: list[tuple[int, int, int]] = []
+    writes: list[tuple[int, int, int]] = []
+
+    def extents(nodes: Sequence[Node]) -> list[tuple[int, int, int]]:
+        return [(*plan.places[x], plan.places[x].offset + x.nbytes) for x in nodes]
+
+    def meet(these: list[tuple[int, int, int]], those: list[tuple[int, int, int]]) -> bool:
+        return any(w == v and a < d and c < b for w, a, b in these for v, c, d in those)
+
+    for step in plan.steps:
+        read, written = extents(step.inputs), extents(step.outputs)
+        joins = isinstance(step, KernelStep) and 0 < len(writes) < _MOST_BESIDE
+        if joins and not meet(written, reads) and not meet(read + written, writes):
+            found.add(step)
+            reads, writes = reads + read, writes + written
+        else:
+            reads, writes = (read, written) if isinstance(step, KernelStep) else ([], [])
+    return found
 
 
 def past_checks(steps: Sequence[Step]) -> int:

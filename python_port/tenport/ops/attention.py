@@ -34,6 +34,7 @@ from tenport.ops.build import (
     where,
     widen,
 )
+from tenport.ops.elementwise import is_infinity
 from tenport.ops.layout import concatenate, cut_axis
 from tenport.ops.primitives import PRIMITIVES, Cotangents, Primitive
 from tenport.ops.products import flip, product
@@ -172,6 +173,8 @@ def _backward(node: Node) -> list[Node]:
     out, logs, g, *operands = node.inputs
     chunks = _Chunks(node, tuple(operands))
     out, g = (permute(widen(x), (0, 2, 1, 3)) for x in (out, g))
+    # A library may report a row that sees no key as an infinity.
+    logs = where(is_infinity(logs), 0, logs)
     expected = fold("sum", mul(out, g), (3,), keep=True)
     dq: list[Node] = []
     totals: list[Node] = []
@@ -193,7 +196,10 @@ def _rule(node: Node, cotangents: Cotangents, wanted: tuple[bool, ...]) -> Cotan
     if g is None or through_logs is not None or any(wanted[3:]):
         return None
     types = [(x.shape, x.dtype) for x in node.inputs[:3]]
-    return several("attention_gradient", (*parts_of(node), g, *node.inputs), types, node.attrs)
+    q, k, v, *bias = node.inputs
+    # cuDNN's gradient is wrong for a bias that one row of queries stands for, so it gets them all.
+    bias = [expand(x, (*x.shape[:2], q.shape[1], k.shape[1])) for x in bias]
+    return several("attention_gradient", (*parts_of(node), g, q, k, v, *bias), types, node.attrs)
 
 
 PRIMITIVES["attention"] = Primitive("library", _rule, _forward)

@@ -84,6 +84,7 @@ class Function:
         found = [x.data if isinstance(x, Tensor) else x for x in operands]
         for i in self.donated:
             # One reference is the tensor's, one is this list's, and one is getrefcount's own.
-            shared = keep or sys.getrefcount(found[i]) > 3
-            found[i] = self.backend.exclusive(found[i], self.graph.inputs[i].nbytes, shared)
+            # A NumPy view has a `base`, whose memory it shares.
+            if keep or sys.getrefcount(found[i]) > 3 or getattr(found[i], "base", None) is not None:
+                found[i] = self.backend.copy(found[i], self.graph.inputs[i].nbytes)
         return found

@@ -116,9 +116,8 @@ class CpuBackend:
         whole = _bytes(data)[:size]
         return (whole[at : at + chunk] for at in range(0, size or 1, chunk))
 
-    def exclusive(self, data: Array, size: int, is_shared: bool) -> Array:
-        # An array that owns its memory is referred to by each view of it, which makes it shared.
-        return data.copy() if is_shared or data.base is not None else data
+    def copy(self, data: Array, size: int) -> Array:
+        return data.copy()
 
     def export(self, data: Array, shape: Shape, dtype: DType) -> Array:
         view = data.view()

@@ -121,12 +121,11 @@ class CudaBackend:
             yield ready.bytes[: min(chunk, size - at)]
             ready, coming = coming, ready
 
-    def exclusive(self, data: Any, size: int, is_shared: bool) -> Any:
-        if not is_shared or not size:
-            return data
+    def copy(self, data: Any, size: int) -> Any:
         self._context.enter()
         copy = self._context.allocate(size)
-        self._context.copy(copy.ptr, data.ptr, size)
+        if size:
+            self._context.copy(copy.ptr, data.ptr, size)
         return copy
 
     def export(self, data: Any, shape: Shape, dtype: DType) -> Any:

@@ -72,8 +72,8 @@ class Context:
 
     @functools.cached_property
     def workspace(self) -> Any:
-        """Scratch memory for cuBLASLt."""
-        return self.allocate(WORKSPACE_BYTES)
+        """Scratch memory for the libraries. In the pool, it would pin the block it came from."""
+        return cupy.cuda.Memory(WORKSPACE_BYTES)
 
     def pooled_bytes(self) -> int:
         workspace = WORKSPACE_BYTES if "workspace" in vars(self) else 0

@@ -17,7 +17,7 @@ from tenport.backends.cuda import driver
 from tenport.backends.cuda.context import Context
 from tenport.backends.cuda.render import Source
 from tenport.backends.planned import Binding, Faults, report
-from tenport.compiler.memory import past_checks
+from tenport.compiler.memory import independent_steps, past_checks
 from tenport.compiler.plan import KernelStep, LibraryStep, Place, Plan
 from tenport.dtypes import Array
 from tenport.graph import Graph
@@ -40,9 +40,9 @@ class Routine(Protocol):
 
 
 class _Generated:
-    def __init__(self, launch: driver.Launch, places: list[Place], rows: int) -> None:
+    def __init__(self, launch: driver.Launch, places: list[Place], *fixed: int) -> None:
         self.launch, self.places = launch, places
-        launch.values[len(places)] = rows
+        launch.values[len(places) :] = fixed
 
     def bind(self, words: Words) -> None:
         self.launch.values[: len(self.places)] = [words[w] + at for w, at in self.places]
@@ -128,8 +128,9 @@ class CudaExecutable:
         for found in sources.values():
             context.prepare(found.text)
         routines = {step: routine(step) for step in plan.steps if isinstance(step, LibraryStep)}
+        independent = independent_steps(plan)
         self._actions: list[Action] = [
-            self._generated(step, sources[step])
+            self._generated(step, sources[step], step in independent)
             if isinstance(step, KernelStep)
             else _Library(routines[step], self._places(step))
             for step in plan.steps
@@ -149,16 +150,16 @@ class CudaExecutable:
         self._words: Words | None = None
         self._program: list[Callable[[Words], None]] | None = None
 
-    def _generated(self, step: KernelStep, source: Source) -> _Generated:
+    def _generated(self, step: KernelStep, source: Source, independent: bool) -> _Generated:
         context = self._context
         places = [self._plan.places[node] for node in (*step.inputs, *step.outputs)]
         if step.checks:
             places.append(Place(self._plan.arena_word + 1, self._faults.offset(step)))
         module, early = context.module(source.text), context.capability >= 90
         launch = driver.Launch(
-            module, source.blocks, source.threads, len(places) + 1, context.stream, early
+            module, source.blocks, source.threads, len(places) + 2, context.stream, early
         )
-        return _Generated(launch, places, step.kernel.rows)
+        return _Generated(launch, places, step.kernel.rows, independent)
 
     def _places(self, step: LibraryStep) -> list[Place]:
         places = self._plan.places

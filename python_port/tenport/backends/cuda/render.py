@@ -1,7 +1,8 @@
 """A kernel as CUDA C++.
 
-Its parameters are the operands, then the fault record if it has checks, then the number of rows.
-Because the rows are a parameter, one compiled kernel serves many batch sizes.
+Its parameters are the operands, then the fault record if it has checks, the number of rows, and
+whether it may run beside the kernels ahead of it. Because the rows are a parameter, one
+compiled kernel serves many batch sizes.
 """
 
 from collections import defaultdict
@@ -272,12 +273,13 @@ class _Writer:
             else f"{'' if slot in written else 'const '}{operand.dtype}* p{slot}"
             for slot, operand in enumerate(kernel.operands)
         ]
-        parameters += ["s64* faults"] * bool(kernel.checks) + ["index rows"]
+        parameters += ["s64* faults"] * bool(kernel.checks) + ["index rows", "bool independent"]
         reach = [part.high for part in E.walk(store.value for store in kernel.stores)]
         wide = max(kernel.rows * kernel.columns, *reach, *(o.size for o in kernel.operands)) >> 31
         body = "\n  ".join(self._lines)
         return (
             f"typedef {'u64' if wide else 'u32'} index;\n"
             f'extern "C" __global__ void __launch_bounds__({self.layout.threads})\n'
-            f"kernel({', '.join(parameters)}) {{\n  wait_for_turn();\n  {body}\n}}\n"
+            f"kernel({', '.join(parameters)}) {{\n"
+            f"  begin_turn(independent);\n  {body}\n  end_turn(independent);\n}}\n"
         )

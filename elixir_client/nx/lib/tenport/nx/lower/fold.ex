@@ -1,0 +1,63 @@
+defmodule Tenport.Nx.Lower.Fold do
+  @moduledoc false
+  # Reductions with a user's function, applied to all rows at once.
+  #
+  # A function that is one associative op folds as a tree. Any other is applied to the elements in
+  # order, as Nx.BinaryBackend does, because a tree would give it another answer.
+
+  alias Tenport.{Context, Tensor}
+  alias Tenport.Nx.{Lower, Program, Segment, Value}
+
+  @chunk 64
+
+  @doc "Whether the reduction takes a loop, which cannot be traced."
+  @spec loops?(atom() | Program.t(), non_neg_integer()) :: boolean()
+  def loops?(fun, length), do: not is_atom(fun) and length > 4 * @chunk
+
+  @spec reduce(Value.t(), Value.t(), [non_neg_integer()] | nil, atom() | Program.t(), Nx.Type.t()) :: Value.t()
+  def reduce(value, acc, axes, fun, type) do
+    %{shape: shape} = first = Value.first(value)
+    all = Enum.to_list(0..(length(shape) - 1)//1)
+    folded = Enum.sort(axes || all)
+    length = Enum.product(Enum.map(folded, &Enum.at(shape, &1)))
+    rows = Value.map(value, &(&1 |> Tensor.transpose(axes: folded ++ (all -- folded)) |> Tensor.reshape([length, -1])))
+    acc = Value.map(acc, &Tensor.broadcast(&1, [1, div(Tensor.numel(first), length)]))
+    step = step(fun, %Nx.Tensor{type: type, shape: {}, names: []}, Value.place(first))
+
+    cond do
+      is_atom(fun) -> step.(tree(rows, length, step), acc)
+      loops?(fun, length) and not Context.tracing?() -> in_chunks(rows, acc, length, step)
+      true -> in_order(rows, acc, length, step)
+    end
+  end
+
+  defp step(op, like, place) when is_atom(op),
+    do: &Lower.run(op, like, [Value.wrap(&1, like), Value.wrap(&2, like)], place)
+
+  defp step(program, like, place) do
+    fn x, acc ->
+      [result] = Segment.evaluate(program.instructions, Map.new(Enum.zip(program.params, [x, acc])), program.outputs, place)
+      value = Value.tensor(result, like.type, place)
+      Value.map(value, &Tensor.broadcast(&1, Value.first(acc).shape))
+    end
+  end
+
+  defp tree(rows, 1, _step), do: rows
+
+  defp tree(rows, length, step) do
+    half = div(length, 2)
+    folded = tree(step.(cut(rows, 0, half), cut(rows, half, half)), half, step)
+    if rem(length, 2) == 1, do: step.(cut(rows, length - 1, 1), folded), else: folded
+  end
+
+  defp in_order(rows, acc, length, step), do: Enum.reduce(0..(length - 1)//1, acc, &step.(cut(rows, &1, 1), &2))
+
+  defp in_chunks(rows, acc, length, step) do
+    chunk = Tenport.jit(&in_order(cut(&1, &3, @chunk), &2, @chunk, step))
+    acc = Enum.reduce(0..(length - @chunk)//@chunk, acc, &chunk.(rows, &2, &1))
+    rest = rem(length, @chunk)
+    in_order(cut(rows, length - rest, rest), acc, rest, step)
+  end
+
+  defp cut(rows, start, count), do: Value.map(rows, &Tensor.slice_along_axis(&1, start, count))
+end

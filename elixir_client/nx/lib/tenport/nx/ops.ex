@@ -1,0 +1,6 @@
+defmodule Tenport.Nx.Ops do
+  @moduledoc false
+  # The server's ops that exist for this layer.
+
+  use Tenport.OpTable, "Nx"
+end

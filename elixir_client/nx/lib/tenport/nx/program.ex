@@ -1,0 +1,288 @@
+defmodule Tenport.Nx.Program do
+  @moduledoc false
+  # An Nx.Defn.Expr as a flat list of instructions. Unlike the expression, it can be copied.
+  #
+  # An operand is an Nx tensor whose data is {:ref, id}, or a Tenport.Nx.Backend that holds a known
+  # number. An instruction is {kind, the ids that it defines, its operands, details}. Short loops
+  # are unrolled here, and cheap branches become selects, so that both can fuse.
+
+  alias Nx.Defn.{Composite, Expr, Tree}
+  alias Tenport.Error
+  alias Tenport.Nx.{Backend, Lower, Value}
+
+  defstruct params: [], instructions: [], outputs: []
+
+  @type id :: non_neg_integer()
+  @type instruction :: {atom(), [id()], list(), term()}
+  @type t :: %__MODULE__{params: [id()], instructions: [instruction()], outputs: [Nx.Tensor.t()]}
+
+  @unrolled_turns 16
+  @unrolled_instructions 4000
+  @selected_instructions 256
+  @counting ~w(add subtract multiply min max as_type equal not_equal less less_equal greater
+               greater_equal logical_and logical_or)a
+  @associative ~w(add multiply min max bitwise_and bitwise_or bitwise_xor)a
+  # Besides elementwise ops, what is cheap and cannot fail, and so may run in a branch not taken.
+  @harmless ~w(constant tensor iota eye reshape squeeze broadcast transpose reverse slice put_slice
+               pad concatenate stack sum all any reduce_max reduce_min argmax argmin)a
+
+  @doc "`hooks` names the hooks that a caller supplies. The others are left out."
+  @spec new([Nx.Tensor.t()], [Nx.Tensor.t()], [atom()]) :: t()
+  def new(params, outputs, hooks) do
+    state = %{next: 0, instructions: [], seen: %{}, certain: %{}, params: {}, hooks: hooks}
+    {program, _} = function(params, state, &scope(outputs, &1, &2))
+    program
+  end
+
+  @doc "A reducer from an Elixir function: the name of an associative op, or else a program."
+  @spec reducer(function(), Nx.Type.t()) :: atom() | t()
+  def reducer(fun, type) do
+    params = for position <- 0..1, do: Expr.parameter(:root, type, {}, position)
+    reducer_of(params, Expr.tensor(apply(fun, params)))
+  end
+
+  defp reducer_of(params, body) do
+    program = new(params, [body], [])
+
+    for {kind, _, _, details} <- program.instructions, kind != :op or not Lower.elementwise?(elem(details, 0)) do
+      name = if kind == :op, do: elem(details, 0), else: kind
+      Error.raise!(:unsupported, "a reducer on Tenport must be elementwise, but this one uses #{name}")
+    end
+
+    case program do
+      %{instructions: [{:op, [id], [%{data: {:ref, a}}, %{data: {:ref, b}}], {op, _}}], outputs: [%{data: {:ref, id}}]}
+      when op in @associative and a != b ->
+        op
+
+      _ ->
+        program
+    end
+  end
+
+  # A program whose parameters are like `params`.
+  defp function(params, state, body) do
+    {operands, state} = Enum.map_reduce(params, state, &define/2)
+    {program, state} = nested(state, &body.(operands, &1))
+    {%{program | params: ids(operands)}, state}
+  end
+
+  defp nested(state, body) do
+    {outputs, inner} = body.(%{state | instructions: []})
+    {%__MODULE__{instructions: Enum.reverse(inner.instructions), outputs: outputs}, %{state | next: inner.next}}
+  end
+
+  # Flattens expressions that have parameters of their own, here bound to `operands`.
+  defp scope(exprs, operands, state) do
+    inner = %{state | params: List.to_tuple(operands), seen: %{}, certain: certain(exprs, %{})}
+    {outputs, inner} = all(exprs, inner)
+    {outputs, %{state | next: inner.next, instructions: inner.instructions}}
+  end
+
+  defp all(exprs, state), do: exprs |> Composite.flatten_list() |> Enum.map_reduce(state, &one/2)
+
+  # An operand, or a list of them for a node that gives a tuple.
+  defp one(%{data: %Expr{id: id, op: op, args: args}} = expr, state) do
+    case state.seen do
+      %{^id => found} ->
+        {found, state}
+
+      _ ->
+        {found, state} = node(op, args, plain(expr), state)
+        {found, %{state | seen: Map.put(state.seen, id, found)}}
+    end
+  end
+
+  defp plain(%{vectorized_axes: []} = tensor), do: tensor
+  defp plain(tensor), do: Nx.devectorize(tensor, keep_names: false)
+
+  defp node(:parameter, [position], _expr, state), do: {elem(state.params, position), state}
+  defp node(:metadata, [inner, _], expr, state), do: [inner] |> all(state) |> like(expr)
+  defp node(:constant, [n], %{shape: {}} = expr, state), do: {Value.wrap(Value.number(n, expr.type), expr), state}
+  defp node(:tensor, [%{shape: {}} = t], %{shape: {}} = expr, state), do: {Value.wrap(Value.of(t, []), expr), state}
+  defp node(:tensor, [tensor], expr, state), do: operation(:tensor, expr, [plain(tensor)], state)
+
+  defp node(:elem, [tuple, position], _expr, state) do
+    {found, state} = one(tuple, state)
+    {Enum.at(found, position), state}
+  end
+
+  defp node(:fun, [params, body, _], _expr, state), do: {reducer_of(params, body), state}
+
+  defp node(:block, [block, args, default, _], expr, state) do
+    {operands, state} = args |> Enum.reject(&is_list/1) |> all(state)
+    outs = Enum.map(Composite.flatten_list([default]), &template/1)
+
+    if Lower.Blocks.native?(block, operands),
+      do: like(emit(:block, outs, operands, {block, outs}, state), expr),
+      else: like(scope([default], operands, state), expr)
+  end
+
+  defp node(:cond, [clauses, last], expr, state), do: like(branch(clauses, last, state), expr)
+
+  defp node(:while, [initial, params, test, body], expr, state) do
+    {operands, state} = all([initial], state)
+    like(unroll(operands, test, body, state, 0) || loop(operands, params, test, body, state), expr)
+  end
+
+  defp node(:runtime_call, [input, fun, out, opts], expr, state) do
+    {operands, state} = all([input], state)
+    outs = Composite.flatten_list([out])
+    like(emit(:runtime_call, outs, operands, {fun, opts, outline(input), out}, state), expr)
+  end
+
+  defp node(:hook, [data, spec | _], expr, state) do
+    {operands, state} = all([data], state)
+
+    case spec do
+      {:token_hook, watched, inner} -> like({operands, hook(watched, inner, state)}, expr)
+      _ -> like({operands, hook(data, spec, state)}, expr)
+    end
+  end
+
+  # Nx 0.12 has these two in the place of :hook.
+  defp node(:attach_token, [token, data], expr, state), do: [data] |> all(elem(one(token, state), 1)) |> like(expr)
+
+  defp node(:token, [%{hooks: hooks}], _expr, state),
+    do: {[], List.foldr(hooks, state, &hook(&1.expr, {:named, &1.name, &1.callback}, &2))}
+
+  defp node(op, _args, expr, state) do
+    {args, state} = Tree.apply_args(expr, :scope, state, &one/2)
+
+    if op in @counting and expr.shape == {} and Nx.Type.integer?(expr.type) and Enum.all?(args, &is_integer(known(&1))) do
+      scalars = for arg <- args, do: Nx.tensor(known(arg), type: arg.type, backend: Nx.BinaryBackend)
+      {Value.wrap(Nx.to_number(apply(Nx.BinaryBackend, op, [template(expr) | scalars])), expr), state}
+    else
+      operation(op, expr, args, state)
+    end
+  end
+
+  defp operation(op, expr, args, state) do
+    kind = if op in [:reduce, :window_reduce] and loops?(expr, args), do: :eager, else: :op
+    {[operand], state} = emit(kind, [expr], args, {op, template(expr)}, state)
+    {operand, state}
+  end
+
+  defp loops?(out, [x, _, _, fun]), do: Lower.Fold.loops?(fun, div(Nx.size(x), Nx.size(out)))
+  defp loops?(_out, [_, _, sizes, _, fun]), do: Lower.Fold.loops?(fun, Nx.size(sizes))
+
+  defp hook(watched, spec, state) do
+    {operands, state} = all([watched], state)
+
+    case spec do
+      {:named, name, nil} -> if name in state.hooks, do: emit_hook(watched, spec, operands, state), else: state
+      _ -> emit_hook(watched, spec, operands, state)
+    end
+  end
+
+  defp emit_hook(watched, spec, operands, state), do: elem(emit(:hook, [], operands, {spec, outline(watched)}, state), 1)
+
+  # Runs a loop now, if counting alone decides it and it is short. Otherwise nil.
+  defp unroll(operands, test, body, state, turns) do
+    {[again], tested} = scope([test], operands, state)
+
+    cond do
+      known(again) == 0 -> {operands, tested}
+      known(again) == nil or turns == @unrolled_turns -> nil
+      true ->
+        {operands, next} = scope([body], operands, tested)
+        if (next.next - state.next) * (turns + 1) <= @unrolled_instructions, do: unroll(operands, test, body, next, turns + 1)
+    end
+  end
+
+  defp loop(operands, params, test, body, state) do
+    params = Composite.flatten_list([params])
+    {first, state} = function(params, state, &scope([test], &1, &2))
+
+    # The body also decides on the next turn, so that a turn is one compiled call.
+    {turn, state} =
+      function(params, state, fn current, state ->
+        {following, state} = scope([body], current, state)
+        {[again], state} = scope([test], following, state)
+        {[again | following], state}
+      end)
+
+    emit(:while, params, operands, {first, turn}, state)
+  end
+
+  defp branch([], last, state), do: all([last], state)
+
+  defp branch([{test, body} | rest] = clauses, last, state) do
+    {test, state} = one(test, state)
+
+    case known(test) do
+      nil ->
+        state = hoist([last | Enum.map(clauses, &elem(&1, 1))], state)
+        {yes, state} = nested(state, &all([body], &1))
+        {no, state} = nested(state, &branch(rest, last, &1))
+        both = yes.instructions ++ no.instructions
+
+        if length(both) <= @selected_instructions and Enum.all?(both, &harmless?/1),
+          do: select(test, Enum.zip(yes.outputs, no.outputs), %{state | instructions: Enum.reverse(both, state.instructions)}),
+          else: emit(:cond, yes.outputs, [test], {yes, no}, state)
+
+      number ->
+        if number == 0, do: branch(rest, last, state), else: all([body], state)
+    end
+  end
+
+  defp select(test, pairs, state) do
+    Enum.map_reduce(pairs, state, fn
+      {same, same}, state -> {same, state}
+      {yes, no}, state -> operation(:select, yes, [test, yes, no], state)
+    end)
+  end
+
+  defp harmless?({:op, _, _, {op, out}}) when op in [:quotient, :remainder, :pow], do: Nx.Type.float?(out.type)
+  defp harmless?({:op, _, _, {op, _}}), do: op in @harmless or Lower.elementwise?(op)
+  defp harmless?(_instruction), do: false
+
+  # What is computed whichever branch is taken goes before the branches.
+  defp hoist(bodies, state) do
+    needs = Enum.map(bodies, &certain([&1], state.seen))
+
+    for need <- needs, {id, expr} <- need, is_map_key(state.certain, id) or Enum.all?(needs, &is_map_key(&1, id)), reduce: state do
+      state -> elem(one(expr, state), 1)
+    end
+  end
+
+  # The nodes that evaluating `exprs` is certain to reach, apart from those in `seen`.
+  defp certain(exprs, seen), do: exprs |> Composite.flatten_list() |> Enum.reduce(%{}, &reach(&1, seen, &2))
+
+  defp reach(%{data: %Expr{id: id, op: op, args: args}} = expr, seen, found) do
+    cond do
+      is_map_key(found, id) or is_map_key(seen, id) or op == :fun -> found
+      op == :cond -> reach(args |> hd() |> hd() |> elem(0), seen, Map.put(found, id, expr))
+      true -> expr |> Tree.apply_args(:scope, Map.put(found, id, expr), &{&1, reach(&1, seen, &2)}) |> elem(1)
+    end
+  end
+
+  defp emit(kind, outs, args, details, state) do
+    {operands, state} = Enum.map_reduce(outs, state, &define/2)
+    {operands, %{state | instructions: [{kind, ids(operands), args, details} | state.instructions]}}
+  end
+
+  defp define(like, state), do: {%{plain(like) | data: {:ref, state.next}}, %{state | next: state.next + 1}}
+  defp ids(operands), do: for(%{data: {:ref, id}} <- operands, do: id)
+  defp like({operands, state}, %{type: {:tuple, _}}), do: {operands, state}
+  defp like({[operand], state}, _expr), do: {operand, state}
+  defp known(%{data: %Backend{value: number}}) when is_number(number), do: number
+  defp known(_operand), do: nil
+  defp template(tensor), do: %{plain(tensor) | data: %Nx.TemplateBackend{}}
+
+  @doc "A container with its tensors' data left out."
+  @spec outline(Nx.Container.t()) :: Nx.Container.t()
+  def outline(container), do: Composite.traverse(container, &%{&1 | data: %Nx.TemplateBackend{}})
+
+  @doc "The ids that operands, an instruction or a nested program read from outside."
+  @spec reads(term()) :: [id()]
+  def reads(%Nx.Tensor{data: {:ref, id}}), do: [id]
+  def reads(list) when is_list(list), do: Enum.flat_map(list, &reads/1)
+  def reads({:cond, _, args, {yes, no}}), do: reads(args) ++ outside(yes) ++ outside(no)
+  def reads({_kind, _ids, args, _details}) when is_list(args), do: reads(args)
+  def reads(_other), do: []
+
+  defp outside(program) do
+    own = MapSet.new(Enum.flat_map(program.instructions, &elem(&1, 1)))
+    Enum.reject(reads(program.instructions) ++ reads(program.outputs), &(&1 in own))
+  end
+end

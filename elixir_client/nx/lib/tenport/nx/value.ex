@@ -1,0 +1,137 @@
+defmodule Tenport.Nx.Value do
+  @moduledoc false
+  # What stands for an Nx tensor's data: a Tenport tensor, a plain number for a known scalar, or a
+  # pair of those for the real and imaginary parts of complex numbers.
+
+  import Tenport.Dtype, only: [is_value: 1]
+  alias Tenport.{Dtype, Error, Tensor}
+  alias Tenport.Nx.Backend
+
+  @type real :: Tensor.t() | Dtype.value()
+  @type t :: real() | {real(), real()}
+
+  @spec wrap(t(), Nx.Tensor.t()) :: Nx.Tensor.t()
+  def wrap(value, like), do: %{like | data: %{__struct__: Backend, value: value}}
+
+  @doc "The dtype of a type, or of each part of a complex one."
+  @spec dtype(Nx.Type.t()) :: Dtype.t()
+  for kind <- [:s, :u, :f, :bf], bits <- [8, 16, 32, 64], "#{kind}#{bits}" not in ~w(f8 bf8 bf32 bf64) do
+    def dtype({unquote(kind), unquote(bits)}), do: unquote(:"#{kind}#{bits}")
+  end
+
+  def dtype({:c, bits}), do: dtype({:f, div(bits, 2)})
+  def dtype(type), do: Error.raise!(:unsupported, "Tenport has no #{Nx.Type.to_string(type)} type")
+
+  @doc "The value of any Nx tensor. One on another backend is sent to `place`."
+  @spec of(Nx.Tensor.t(), keyword()) :: t()
+  def of(%{data: %{__struct__: Backend, value: value}}, _place), do: value
+
+  def of(%{shape: {}, type: type} = tensor, _place) do
+    case Dtype.unpack(bytes(tensor), dtype(type)) do
+      [re, im] -> {re, im}
+      [number] -> number
+    end
+  end
+
+  def of(tensor, place), do: from_binary(bytes(tensor), tensor, place)
+
+  defp bytes(%{data: %backend{}} = tensor), do: backend.to_binary(tensor, Nx.size(tensor))
+
+  @spec from_binary(binary(), Nx.Tensor.t(), keyword()) :: t()
+  def from_binary(binary, %{type: {:c, _} = type, shape: shape}, place),
+    do: binary |> Tensor.from_binary(Tuple.to_list(shape) ++ [2], dtype(type), place) |> unpack()
+
+  def from_binary(binary, %{type: type, shape: shape}, place),
+    do: Tensor.from_binary(binary, shape, dtype(type), place)
+
+  @doc "Complex parts along a last axis of 2, as they lie in Nx's binaries."
+  @spec pack(t()) :: Tensor.t()
+  def pack({re, im}), do: Tensor.stack([re, im], axis: -1)
+  def pack(real), do: real
+
+  @spec unpack(Tensor.t()) :: {Tensor.t(), Tensor.t()}
+  def unpack(packed) do
+    part = &(packed |> Tensor.slice_along_axis(&1, 1, axis: -1) |> Tensor.squeeze(axes: [-1]))
+    {part.(0), part.(1)}
+  end
+
+  @doc "The value of `tensor` as `type`. A number stays a number."
+  @spec as(Nx.Tensor.t(), Nx.Type.t(), keyword()) :: t()
+  def as(%{type: type} = tensor, type, place), do: of(tensor, place)
+
+  def as(tensor, type, place) do
+    case {of(tensor, place), type} do
+      {{re, im}, {:c, _}} -> {cast(re, dtype(type)), cast(im, dtype(type))}
+      {{re, _}, _} -> cast(re, dtype(type))
+      {%Tensor{} = re, {:c, _}} -> {cast(re, dtype(type)), Tensor.zeros(re.shape, [dtype: dtype(type)] ++ place)}
+      {re, {:c, _}} -> {cast(re, dtype(type)), 0.0}
+      {real, _} -> cast(real, dtype(type))
+    end
+  end
+
+  @doc "As `as/3`, but never a number."
+  @spec tensor(Nx.Tensor.t(), Nx.Type.t() | nil, keyword()) :: t()
+  def tensor(tensor, type \\ nil, place),
+    do: tensor |> as(type || tensor.type, place) |> solid(type || tensor.type, place)
+
+  @spec solid(t(), Nx.Type.t(), keyword()) :: t()
+  def solid({re, im}, type, place), do: {solid(re, type, place), solid(im, type, place)}
+  def solid(%Tensor{} = tensor, _type, _place), do: tensor
+  def solid(number, type, place), do: Tensor.full([], number, [dtype: dtype(type)] ++ place)
+
+  @spec cast(real(), Dtype.t()) :: real()
+  def cast(%Tensor{dtype: dtype} = tensor, dtype), do: tensor
+  def cast(%Tensor{} = tensor, dtype), do: Tensor.as_type(tensor, dtype)
+
+  def cast(number, dtype) when dtype in [:f16, :bf16, :f32, :f64],
+    do: hd(Dtype.unpack(Dtype.pack([number], dtype), dtype))
+
+  def cast(number, dtype) when is_integer(number),
+    do: hd(Dtype.unpack(<<number::little-size(Dtype.size(dtype) * 8)>>, dtype))
+
+  def cast(number, dtype) when is_value(number) do
+    bounds = &hd(Dtype.unpack(&1.(Nx.Type.normalize!(dtype)), dtype))
+    {low, high} = {bounds.(&Nx.Type.min_binary/1), bounds.(&Nx.Type.max_binary/1)}
+    %{nan: 0, infinity: high, neg_infinity: low}[number] || number |> trunc() |> max(low) |> min(high)
+  end
+
+  @doc "A number, or a `Complex`, as the value of a scalar of `type`."
+  @spec number(term(), Nx.Type.t()) :: t()
+  def number(%{re: re, im: im}, {:c, _} = type), do: {cast(re, dtype(type)), cast(im, dtype(type))}
+  def number(%{re: re}, type), do: number(re, type)
+  def number(re, {:c, _} = type), do: {cast(re, dtype(type)), 0.0}
+  def number(number, type), do: cast(number, dtype(type))
+
+  @doc "Applies `fun` to a real value, or to each part of a complex one."
+  @spec map(t(), (real() -> real())) :: t()
+  def map({re, im}, fun), do: {fun.(re), fun.(im)}
+  def map(real, fun), do: fun.(real)
+
+  @doc "The first Tenport tensor among Nx tensors, lists and values; nil if there is none."
+  @spec first(term()) :: Tensor.t() | nil
+  def first(%Tensor{} = tensor), do: tensor
+  def first(%Nx.Tensor{data: %{__struct__: Backend, value: value}}), do: first(value)
+  def first({re, _im}), do: first(re)
+  def first([head | tail]), do: first(head) || first(tail)
+  def first(_other), do: nil
+
+  @spec place(Tensor.t()) :: keyword()
+  def place(tensor), do: [device: tensor.device, server: Tensor.server(tensor)]
+
+  @doc "The value at `place`, or the same value if it is there already."
+  @spec move(t(), keyword()) :: t()
+  def move(value, place) do
+    map(value, fn tensor ->
+      cond do
+        place[:server] && GenServer.whereis(place[:server]) != Tensor.server(tensor) ->
+          Tensor.from_binary(Tensor.to_binary(tensor), tensor.shape, tensor.dtype, place)
+
+        place[:device] in [nil, tensor.device] ->
+          tensor
+
+        true ->
+          Tensor.to(tensor, place[:device])
+      end
+    end)
+  end
+end

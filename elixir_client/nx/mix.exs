@@ -1,0 +1,25 @@
+defmodule TenportNx.MixProject do
+  use Mix.Project
+
+  def project do
+    [
+      app: :tenport_nx,
+      version: "0.1.0",
+      description: "An Nx backend and compiler that run on Tenport",
+      elixir: "~> 1.17",
+      elixirc_paths: if(Mix.env() == :test, do: ["lib", "test/support"], else: ["lib"]),
+      prune_code_paths: not prebuilt_nx?(),
+      deps: [{:tenport, path: ".."} | if(prebuilt_nx?(), do: [], else: [{:nx, "~> 0.12.0 or ~> 0.13.0"}])]
+    ]
+  end
+
+  def application do
+    [mod: {Tenport.Nx.Cache, []}, extra_applications: if(prebuilt_nx?(), do: [:nx], else: [])]
+  end
+
+  # An Nx that is on ERL_LIBS is used as it is, for machines that cannot reach Hex.
+  defp prebuilt_nx? do
+    folders = String.split(System.get_env("ERL_LIBS", ""), ":", trim: true)
+    Enum.any?(folders, &(Path.wildcard(Path.join(&1, "nx{,-*}/ebin/nx.app")) != []))
+  end
+end
