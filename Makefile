@@ -15,7 +15,7 @@ export TENPORT_PYTHON := $(VENV)/bin/python
 # make looks a simple command up in its own PATH, not in the one exported above.
 RUN := env
 
-.PHONY: setup demo test test-models lint format generate bench bench-port bench-memory
+.PHONY: setup demo test test-nx sanitize test-models lint format generate bench bench-nx bench-port bench-memory
 
 .venv/bin/python:
 	$(PYTHON) -m venv "$(VENV)"
@@ -38,9 +38,22 @@ demo: setup .venv/base.installed
 test: setup .venv/dev.installed
 	"$(TENPORT_PYTHON)" -m pytest -q -n auto
 	cd elixir_client && mix test
+	@echo "The Nx backend was left out, because it needs Nx. Test it with: make test-nx"
+
+test-nx: setup .venv/bench.installed .venv/examples.installed
+	@test -f build/models/expected.safetensors || \
+		"$(TENPORT_PYTHON)" elixir_client/nx/test/support/record_models.py build/models
+	cd elixir_client/nx && { test -n "$$ERL_LIBS" || mix deps.get; } && \
+		MODELS="$(CURDIR)/build/models" mix test
+
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+sanitize: .venv/dev.installed
+	for tool in memcheck racecheck; do TENPORT_CUDA_POOL=off compute-sanitizer --tool $$tool \
+		--target-processes all --error-exitcode 1 --kernel-name kne=kernel "$(TENPORT_PYTHON)" -m pytest -q -n 4 \
+		tests/test_compiler.py -k "cuda and not billion" || exit; done
 
 test-models: setup .venv/examples.installed
-	cd elixir_client && mix test --only models
+	cd elixir_client && mix test --only models --only installs
 
 lint: setup .venv/dev.installed
 	"$(VENV)/bin/ruff" check
@@ -64,6 +77,10 @@ generate: .venv/base.installed
 bench: setup .venv/bench.installed
 	$(if $(CUDA),"$(TENPORT_PYTHON)" $(PIP) "jax[$(CUDA)]")
 	"$(TENPORT_PYTHON)" benchmarks/run.py $(WORKLOADS) $(if $(DEVICE),--device $(DEVICE)) $(FLAGS)
+	@$(if $(WORKLOADS),,$(if $(ERL_LIBS),$(MAKE) bench-nx,echo "For Bumblebee, run: make bench-nx"))
+
+bench-nx: setup .venv/bench.installed .venv/examples.installed
+	"$(TENPORT_PYTHON)" benchmarks/nx.py $(DEVICE)
 
 bench-port: setup .venv/base.installed
 	$(RUN) elixir benchmarks/port.exs

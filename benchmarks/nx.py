@@ -16,10 +16,11 @@ from run import check, timings
 
 # isort: split
 import jax
-import jax_peer
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
+import jax_peer
 
 NEW_TOKENS = 32
 
@@ -31,14 +32,25 @@ def bert_in_jax(lib: Any, w: dict[str, Any], ids: Any, mask: Any, attention: str
     def norm(x: Any, name: str) -> Any:
         return lib.layer_norm(x, w[f"{name}.LayerNorm.weight"], w[f"{name}.LayerNorm.bias"])
 
-    word, place, kind = (w[f"embeddings.{n}_embeddings.weight"] for n in ("word", "position", "token_type"))
+    word, place, kind = (
+        w[f"embeddings.{n}_embeddings.weight"] for n in ("word", "position", "token_type")
+    )
     x = norm(word[ids] + place[: ids.shape[1]] + kind[0], "embeddings")
     for layer in (f"encoder.layer.{i}" for i in range(6)):
-        q, k, v = (dense(x, f"{layer}.attention.self.{n}").reshape(*ids.shape, 12, 32) for n in ("query", "key", "value"))
+        q, k, v = (
+            dense(x, f"{layer}.attention.self.{n}").reshape(*ids.shape, 12, 32)
+            for n in ("query", "key", "value")
+        )
         seen = jax.numpy.broadcast_to(mask[:, None, None, :] > 0, (len(ids), 1, 128, 128))
         attended = jax.nn.dot_product_attention(q, k, v, mask=seen, implementation=attention)
-        x = norm(x + dense(attended.reshape(x.shape), f"{layer}.attention.output.dense"), f"{layer}.attention.output")
-        x = norm(x + dense(lib.gelu(dense(x, f"{layer}.intermediate.dense")), f"{layer}.output.dense"), f"{layer}.output")
+        x = norm(
+            x + dense(attended.reshape(x.shape), f"{layer}.attention.output.dense"),
+            f"{layer}.attention.output",
+        )
+        x = norm(
+            x + dense(lib.gelu(dense(x, f"{layer}.intermediate.dense")), f"{layer}.output.dense"),
+            f"{layer}.output",
+        )
     return x
 
 
@@ -69,13 +81,16 @@ def main() -> None:
         seconds = {line.split()[1]: float(line.split()[2]) for line in lines if line[:2] == "@ "}
         results = {name: load_file(f"{folder}/{name}.safetensors") for name in seconds}
 
-    weights = {name: jax.numpy.asarray(x.numpy(), dtype.replace("f", "float")) for name, x in bert.state_dict().items()}
+    weights = {
+        name: jax.numpy.asarray(x.numpy(), dtype.replace("f", "float"))
+        for name, x in bert.state_dict().items()
+    }
     reference = {"y": bert.to(device)(ids.to(device), mask.to(device)).last_hidden_state}
     for name in ("own", "bumblebee"):
         check(name, results[name], reference, tolerance)
     arguments, tries = jax.device_put((weights, ids.numpy(), mask.numpy())), []
     for kind in ["xla"] if device == "cpu" else ["xla", "cudnn"]:
-        model = jax.jit(lambda *a, kind=kind: bert_in_jax(jax_peer.Library(kind), *a, kind))  # type: ignore[call-arg, misc]
+        model = jax.jit(lambda *a, kind=kind: bert_in_jax(jax_peer.Library(kind), *a, kind))  # type: ignore[call-arg]
         check("JAX", {"y": model(*arguments)}, reference, tolerance)
         tries.append(median(lambda model=model: model(*arguments).block_until_ready()))  # type: ignore[misc]
 

@@ -132,6 +132,9 @@ class Contestant:
             env={"TENPORT_PYTHON": sys.executable, **os.environ, "TENPORT_DEVICE": device},
         )
 
+    def close(self) -> None:
+        self._process.communicate()
+
     def ask(self, line: str) -> list[float]:
         assert self._process.stdin and self._process.stdout
         print(line, file=self._process.stdin, flush=True)
@@ -195,6 +198,7 @@ def main() -> None:
         options.json.write_text(json.dumps(run, indent=1) + "\n")
         seconds = run["workloads"][name]["Tenport"]["seconds"]
         print(f"{name}: {seconds * 1e6:,.0f} µs", file=sys.stderr, flush=True)
+    contestant.close()
     print(report.table(run))
 
 

@@ -175,6 +175,8 @@ ATTENTION = {
     "more keys": (1, 24, 72, 2, 2, 32, True, None),
     "padded": (3, 64, 64, 4, 4, 32, False, [64, 9, 0]),
     "padded, odd": (2, 21, 21, 2, 2, 24, True, [21, 5]),
+    "padded, long": (3, 160, 160, 2, 2, 64, False, [160, 9, 0]),
+    "more queries": (2, 150, 33, 2, 1, 48, True, None),
     "in chunks": (1, 1500, 1500, 8, 4, 8, True, None),
 }
 

@@ -102,9 +102,10 @@ defmodule Tenport.ExamplesTest do
   ]
 
   describe "with a download" do
-    @describetag :models
-
-    on_each_device "MiniLM", %{device: device} do
+    for device <- devices() do
+    @tag :models
+    test "MiniLM (#{device})" do
+      device = unquote(device)
       for {sentences, want} <- @cosines do
         [where, cosine] =
           "embed" |> example(device, sentences) |> String.split("\n", trim: true) |> Enum.take(-2)
@@ -113,7 +114,9 @@ defmodule Tenport.ExamplesTest do
         assert_in_delta String.to_float(cosine), want, 1.0e-4
       end
     end
+    end
 
+    @tag :installs
     @tag :tmp_dir
     test "the client provides its own Python once, for two starts at a time", %{tmp_dir: folder} do
       env = [

@@ -111,6 +111,23 @@ defmodule Tenport.MemoryTest do
     assert Tensor.to_list(x) == [1.0, 1.0]
   end
 
+  on_each_device "a memory limit is kept, after collecting what was dropped", %{device: device} do
+    server = own_server(memory_limit: 50_000_000, device: device)
+    assert {:ok, %{live_bytes: 0, pooled_bytes: 0}} = Tenport.memory(server: server)
+    kept = Tensor.ones([4_000_000], server: server)
+    for n <- 1..5, do: assert(Tensor.item(Tensor.reduce_max(Tensor.add(kept, n))) == 1 + n)
+
+    for too_much <- [fn -> Tensor.tile(kept, [3]) end, fn -> Tensor.from_binary(<<0::size(8 * 48_000_000)>>, [48_000_000], :u8, server: server) end] do
+      assert_refused(:out_of_memory, ["48000000 bytes were asked for", "34000000 are free", "50000000"], too_much)
+    end
+
+    assert Tensor.item(Tensor.mean(kept)) == 1.0
+    :ok = Tenport.free(kept)
+    :ok = Tenport.collect(server: server)
+    :ok = Tenport.trim(server: server)
+    assert {:ok, %{live_bytes: 0, pooled_bytes: 0}} = Tenport.memory(server: server)
+  end
+
   test "out of memory is an error, and the next call works", %{server: server} do
     assert_refused(:out_of_memory, "#{2 ** 41} bytes", fn ->
       Tensor.ones([2 ** 39], server: server)

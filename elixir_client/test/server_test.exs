@@ -25,6 +25,20 @@ defmodule Tenport.ServerTest do
     assert {:error, %{code: :stale_handle}} = Tenport.submit("relu:#{buffer}:#{buffer}")
   end
 
+  @tag skip: "cuda" not in devices() && "needs a CUDA device"
+  test "an illegal access on the GPU ends in a clear error and a restart" do
+    server = own_server(device: "cuda")
+    old = Tensor.ones([4], server: server)
+
+    assert_refused(:server_down, ["cuda", "CUDA_ERROR_ILLEGAL_ADDRESS"], fn ->
+      Tenport.call("stray_write", [old])
+      Tensor.to_list(old)
+    end)
+
+    assert Tensor.item(Tensor.sum(Tensor.ones([4], server: server))) == 4.0
+    assert_refused(:stale_handle, [], fn -> Tensor.to_list(old) end)
+  end
+
   test "servers are separate" do
     {a, b} = {own_server(), own_server()}
 

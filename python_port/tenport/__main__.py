@@ -28,7 +28,7 @@ def _descriptors(stdio: bool) -> tuple[int, int]:
     return reader, writer
 
 
-def serve(stdio: bool, plugin_names: list[str]) -> None:
+def serve(stdio: bool, plugin_names: list[str], memory_limit: int | None) -> None:
     reader, writer = _descriptors(stdio)
     # Before NumPy is imported, so that the fork is small and has no threads.
     watchdog.start(reader, writer)
@@ -45,7 +45,7 @@ def serve(stdio: bool, plugin_names: list[str]) -> None:
 
     np.seterr(all="ignore")
     channel = Channel(reader, writer)
-    session = Session()
+    session = Session(memory_limit)
     server = Server(channel, session)
     logging.basicConfig(
         level=logging.WARNING, format="%(message)s", handlers=[server.log_handler()]
@@ -75,8 +75,9 @@ def main() -> None:
     command.add_argument(
         "--plugin", action="append", default=[], help="a module or .py file that `call` may use"
     )
+    command.add_argument("--memory-limit", type=int, help="the most bytes that tensors may take")
     arguments = parser.parse_args()
-    serve(arguments.stdio, arguments.plugin)
+    serve(arguments.stdio, arguments.plugin, arguments.memory_limit)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ _PROMPT = frozenset({"submit", "poll", "wait", "cancel"})
 # Until these have run, what a later `submit` or `poll` names is not settled.
 _SETTLING = _PROMPT | {"pipeline_add"}
 _TICK_SECONDS = 0.01
-_LINGER_SECONDS = float(os.environ.get("LINGER", 200e-6))
+_LINGER_SECONDS = 200e-6
 _DOZE_AFTER_TICKS = 100
 # The standby thread stops reading at this much unanswered input, and the pipe then fills.
 _BACKLOG_BYTES = 8 << 20
@@ -151,11 +151,18 @@ class Server:
             raise
         except Exception as error:
             named = name == "op" and len(arguments) > 2 and type(arguments[2]) is str
-            failure = _as_failure(error)
+            failure = self._survive(error)
             if handler is not None:
                 failure = failure.within(arguments[2][:80] if named else name)
             self._fail(tag, failure, arguments if handler and handler.makes else (), name)
-            _exit_if_fatal(error)
+
+    def _survive(self, error: Exception) -> TenportError:
+        """A device fault spoils the whole process, so it ends, and the client starts another."""
+        failure = _as_failure(error)
+        if failure.code in ("internal", "plugin_error") and (why := self._session.devices.fault()):
+            self._send([None, "fatal", why])
+            os._exit(70)
+        return failure
 
     def _fail(self, tag: object, failure: TenportError, made: Items, name: str) -> None:
         if tag is not None:
@@ -179,8 +186,7 @@ class Server:
                 self._make_room(error, ())
                 work()
         except Exception as error:
-            command.finish(_as_failure(error))
-            _exit_if_fatal(error)
+            command.finish(self._survive(error))
         else:
             command.finish(None)
 
@@ -193,7 +199,7 @@ class Server:
             self._await_collection()
         # Releases run ahead of their turn, except where a request before them names the handle.
         waiting = [item for item in list(self._queue) if isinstance(item, tuple)]
-        named = set(_integers((current[2:], *(m[2:] for m in waiting if m[1] != "release"))))
+        named = {h for m in (current, *waiting) if m and m[1] != "release" for h in _named(m)}
         released = _integers(tuple(m[2:] for m in waiting if m[1] == "release"))
         self._session.drop(handle for handle in released if handle not in named)
         peak = self._session.peak_bytes
@@ -251,11 +257,14 @@ def _as_failure(error: Exception) -> TenportError:
     return TenportError("internal", "".join(traceback.format_exception(error)))
 
 
-def _exit_if_fatal(error: Exception) -> None:
-    """A device fault spoils the whole process. The client starts a new one."""
-    if getattr(error, "is_fatal", False):
-        log.error("the device has failed, so the server stops: %s", error)
-        os._exit(70)
+def _named(message: Items) -> Iterator[int]:
+    """The handles that a request reads, and perhaps other integers too."""
+    operands = {"op": message[6:7], "run": message[4:6]}.get(message[1])
+    if operands is None:
+        return _integers(message[2:])
+    # A number is wrapped in an array of its own, so it is left out.
+    flat = (x for part in operands for x in (part if isinstance(part, tuple) else (part,)))
+    return (x for x in flat if isinstance(x, int))
 
 
 def _integers(value: object) -> Iterator[int]:

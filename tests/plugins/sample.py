@@ -56,3 +56,10 @@ def _private():
 
 def die():
     os.kill(os.getpid(), 9)
+
+
+def stray_write(x):
+    import cupy
+
+    source = 'extern "C" __global__ void stray(float* x) { x[1LL << 40] = 1; }'
+    cupy.RawKernel(source, "stray")((1,), (1,), (x,))

@@ -14,6 +14,8 @@ defmodule Tenport.Connection do
     :incarnation,
     :device,
     :ids,
+    :busy_wait,
+    :spinner,
     :signatures,
     :functions,
     :collector
@@ -26,6 +28,8 @@ defmodule Tenport.Connection do
           incarnation: pos_integer(),
           device: String.t() | nil,
           ids: :atomics.atomics_ref(),
+          busy_wait: non_neg_integer(),
+          spinner: :atomics.atomics_ref(),
           signatures: :ets.tid(),
           functions: :ets.tid(),
           collector: Collector.t() | nil
@@ -48,10 +52,14 @@ defmodule Tenport.Connection do
   @spec find({:server, pid()} | {:incarnation, integer()}) :: t() | nil
   def find(key) do
     case Registry.lookup(Tenport.Registry, key) do
-      [{_, connection}] -> connection
+      [{_, connection}] -> unless ended?(connection), do: connection
       [] -> nil
     end
   end
+
+  @doc "Cheaper than asking the process, and its table goes before anyone is told of its death."
+  @spec ended?(t()) :: boolean()
+  def ended?(connection), do: :ets.info(connection.signatures, :type) == :undefined
 
   @impl true
   def init({server, options}) do
@@ -68,6 +76,8 @@ defmodule Tenport.Connection do
       incarnation: :rand.uniform(2 ** 48),
       device: options[:device],
       ids: :atomics.new(1, []),
+      busy_wait: Server.setting(options, :busy_wait) || 1000,
+      spinner: :atomics.new(1, []),
       signatures: :ets.new(:signatures, [:public, read_concurrency: true]),
       functions: :ets.new(:functions, [:public, read_concurrency: true])
     }
@@ -122,9 +132,8 @@ defmodule Tenport.Connection do
       tag ->
         to = :erlang.binary_to_term(tag)
         send(to, {to, frame})
+        {:noreply, connection}
     end
-
-    {:noreply, connection}
   end
 
   def handle_info({port, {:exit_status, status}}, %{port: port} = connection),
@@ -138,8 +147,12 @@ defmodule Tenport.Connection do
     {:stop, {:shutdown, what}, connection}
   end
 
-  defp event([nil, "pressure"], connection), do: Collector.relieve(connection.collector)
-  defp event(event, _connection), do: log(event)
+  defp event([nil, "fatal", reason], connection), do: stop("stopped, because #{reason}", connection)
+
+  defp event(event, connection) do
+    if event == [nil, "pressure"], do: Collector.relieve(connection.collector), else: log(event)
+    {:noreply, connection}
+  end
 
   defp log([nil, "log", level, logger, text]) do
     levels = [error: 40, warning: 30, info: 20]

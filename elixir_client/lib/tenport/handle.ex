@@ -67,7 +67,7 @@ defmodule Tenport.Handle do
   @spec connection!([t(), ...], String.t() | atom()) :: Connection.t()
   def connection!([%{connection: connection} | _] = handles, name) do
     check_all(handles, connection.pid, name)
-    if ended?(connection), do: stale!(name), else: connection
+    if Connection.ended?(connection), do: stale!(name), else: connection
   end
 
   defp check_all([], _pid, _name), do: :ok
@@ -78,7 +78,7 @@ defmodule Tenport.Handle do
         check_all(rest, pid, name)
 
       :live ->
-        if ended?(connection) or not Process.alive?(pid), do: stale!(name)
+        if Connection.ended?(connection) or not Process.alive?(pid), do: stale!(name)
         Error.raise!(:device_mismatch, "#{name}: the operands are on different servers")
 
       :freed ->
@@ -88,9 +88,6 @@ defmodule Tenport.Handle do
         Error.raise!(:stale_handle, "#{name}: the handle came from another node, or from storage")
     end
   end
-
-  # Cheaper than asking the process, and the table goes before anyone is told of its death.
-  defp ended?(connection), do: :ets.info(connection.signatures, :type) == :undefined
 
   @spec stale!(String.t() | atom()) :: no_return()
   def stale!(name),

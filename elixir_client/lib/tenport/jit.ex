@@ -79,16 +79,18 @@ defmodule Tenport.Jit do
           do: Request.call(connection, message, hold),
           else: Request.cast(connection, message, hold)
 
-        if jit.donate != [], do: give_up(jit, arguments)
+        if jit.donate != [], do: give_up(connection, jit, arguments)
         types
       end)
 
     Tree.fill(trace.template, tensors)
   end
 
-  defp give_up(jit, arguments) do
+  defp give_up(connection, jit, arguments) do
     {tensors, _} = Tree.split(Enum.map(jit.donate, &Enum.at(arguments, &1)), false)
-    Handle.free(Enum.map(tensors, & &1.handle))
+    handles = Enum.map(tensors, & &1.handle)
+    # The server has dropped them already, unless the call failed.
+    Request.cast(connection, ["release", Handle.retire(handles)], handles)
   end
 
   @doc "The trace for these arguments, their form on the wire, what to hold, and whether it is new."

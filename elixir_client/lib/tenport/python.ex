@@ -16,13 +16,13 @@ defmodule Tenport.Python do
       if named = setting.(:python), do: executable!(named), else: provide(requirements(setting))
 
     env = Map.new(setting.(:env) || [], fn {key, value} -> {to_string(key), to_string(value)} end)
+    flags = for {flag, key} <- [plugin: :plugins, "memory-limit": :memory_limit], value <- List.wrap(setting.(key)), do: "--#{flag}=#{value}"
     inherited = List.wrap(env["PYTHONPATH"] || System.get_env("PYTHONPATH"))
 
     %{
       python: python,
       # -P keeps the working directory off the import path.
-      arguments:
-        ~w(-P -m tenport serve) ++ Enum.map(List.wrap(setting.(:plugins)), &"--plugin=#{&1}"),
+      arguments: ~w(-P -m tenport serve) ++ flags,
       env: env |> Map.put("PYTHONPATH", Enum.join([source() | inherited], ":")) |> Map.to_list()
     }
   end

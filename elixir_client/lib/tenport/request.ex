@@ -25,7 +25,7 @@ defmodule Tenport.Request do
     try do
       frame = Wire.encode(:erlang.term_to_binary(tag, [:local]), message, options[:payload])
       write(connection, frame, deadline)
-      await(tag, deadline, nil)
+      await(tag, deadline, nil, spin_until(connection))
     after
       :erlang.demonitor(tag, [:flush])
       flush(tag)
@@ -40,7 +40,7 @@ defmodule Tenport.Request do
   defp write(connection, frame, :infinity) do
     Port.command(connection.port, frame)
   rescue
-    ArgumentError -> down!("has stopped")
+    ArgumentError -> closed!(connection)
   end
 
   # A sender that is suspended on a full pipe could not keep its deadline.
@@ -51,17 +51,30 @@ defmodule Tenport.Request do
       true -> with :ok <- Process.sleep(1), do: write(connection, frame, deadline)
     end
   rescue
-    ArgumentError -> down!("has stopped")
+    ArgumentError -> closed!(connection)
   end
 
-  defp await(tag, deadline, data) do
+  # A scheduler that has gone to sleep takes longer to wake than many kernels take to run. So one
+  # caller at a time keeps its own awake for a moment, yielding to any process that has work.
+  defp spin_until(%{busy_wait: 0}), do: nil
+
+  defp spin_until(%{spinner: spinner, busy_wait: microseconds}) do
+    now = System.monotonic_time(:microsecond)
+    taken = :atomics.get(spinner, 1)
+    free? = taken == 0 or taken < now
+    if free? and :atomics.compare_exchange(spinner, 1, taken, now + microseconds) == :ok, do: {spinner, now + microseconds}
+  end
+
+  defp await(tag, deadline, data, spin) do
     receive do
       {^tag, frame} ->
+        with {spinner, _} <- spin, do: :atomics.put(spinner, 1, 0)
+
         case Wire.decode(frame) do
           [_, "ok", value] -> value
           [_, "error", code, message] -> raise Error.from_wire(code, message)
           [_, "data", 0, piece] -> append(data, piece)
-          [_, "data", _left, piece] -> await(tag, deadline, append(data, piece))
+          [_, "data", _left, piece] -> await(tag, deadline, append(data, piece), nil)
         end
 
       {:DOWN, ^tag, _, _, {:shutdown, what}} when is_binary(what) ->
@@ -70,7 +83,10 @@ defmodule Tenport.Request do
       {:DOWN, ^tag, _, _, _} ->
         down!("has stopped")
     after
-      left(deadline) -> timeout!()
+      if(spin, do: 0, else: left(deadline)) ->
+        {_, until} = spin || timeout!()
+        :erlang.yield()
+        await(tag, deadline, data, if(System.monotonic_time(:microsecond) < until, do: spin))
     end
   end
 
@@ -94,6 +110,13 @@ defmodule Tenport.Request do
 
   @spec timeout!() :: no_return()
   defp timeout!, do: Error.raise!(:timeout, "the server did not answer in time")
+
+  # Waits for the connection to follow its port, so that the caller's next call gets a new one.
+  @spec closed!(Connection.t()) :: no_return()
+  defp closed!(connection) do
+    monitor = Process.monitor(connection.pid)
+    receive do: ({:DOWN, ^monitor, _, _, _} -> down!("has stopped"))
+  end
 
   @spec down!(String.t()) :: no_return()
   defp down!(what),

@@ -15,12 +15,14 @@ defmodule Tenport.Server do
     * `:extras` - for the provided environment: `:cuda12`, `:cuda13` or `:examples`.
     * `:packages` - for the provided environment: more pip requirements.
     * `:env` - more environment variables for Python, as pairs of strings.
+    * `:memory_limit` - the most bytes that tensors and working memory may take.
+    * `:busy_wait` - for how many microseconds one caller stays awake for a reply; 1000 by default.
   """
 
   use GenServer
   alias Tenport.{Connection, Error}
 
-  @options [:name, :device, :python, :plugins, :extras, :packages, :env]
+  @options [:name, :device, :python, :plugins, :extras, :packages, :env, :busy_wait, :memory_limit]
   @variables %{device: "TENPORT_DEVICE", python: "TENPORT_PYTHON"}
 
   @spec child_spec(keyword()) :: Supervisor.child_spec()

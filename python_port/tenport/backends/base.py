@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from tenport.backends.budget import Budget
 from tenport.dtypes import DType
 from tenport.graph import Graph, Shape
 
@@ -31,6 +32,7 @@ class Executable(Protocol):
 
 class Backend(Protocol):
     name: str
+    budget: Budget
 
     def info(self) -> dict[str, Any]: ...
 

@@ -30,6 +30,8 @@ class Binding:
 
     def scalars(self, arguments: Sequence[Any]) -> list[int]:
         """The bits of each number, as the kernel's register holds it."""
+        if not self._scalars:
+            return []
         values = [arguments[i] for i, _ in self._scalars]
         # 0.0 equals -0.0, so zeros are converted every time.
         if values != self._last[0] or not all(values):

@@ -128,6 +128,8 @@ class _Copier:
             return None if node.attrs["axes"] else x
         if op == "cast" and x.op == "cast" and x.dtype is f32 and node.dtype.is_half:
             return x.inputs[0] if x.inputs[0].dtype is node.dtype else None
+        if op == "pow" and uniform_value(inputs[1]) == 2:
+            return self._add(Node("multiply", (), node.shape, node.dtype), [x, x])
         if op == "multiply":
             for factor, other in (inputs, inputs[::-1]):
                 if uniform_value(factor) == 1:

@@ -1,5 +1,6 @@
 """Weights on disk. The server reads and writes them, so their bytes never cross the port."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,6 +33,7 @@ def load(session: Session, first: int, path: str, device: str) -> Any:
         entries = safetensors.read_header(file)
         if len(entries) > limits.CALL_RESULTS:
             raise too_large(f"it has more than {limits.CALL_RESULTS} tensors")
+        backend.budget.admit(sum(math.prod(e.shape) * e.dtype.size for e in entries.values()))
         tensors = [_read(file, entry, backend) for entry in entries.values()]
     return [list(entries), session.give(first, tensors)]
 

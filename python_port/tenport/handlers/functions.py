@@ -8,9 +8,9 @@ from tenport.errors import invalid, mismatch, show
 from tenport.graph import Graph, Node, Renamed, number, placeholder_for, reachable, rewrite
 from tenport.handlers.registry import Items, request
 from tenport.handlers.session import Session, one_device
-from tenport.handlers.tensor import Kind, kind_of, placeholder_of
+from tenport.handlers.tensor import Kind, kind_of, placeholder_of, scan
 from tenport.handlers.transfer import parse_type
-from tenport.runtime.function import Function
+from tenport.runtime.function import Function, data_of
 from tenport.runtime.values import Operand, Tensor, TensorType, node_of, tensor_type
 
 
@@ -20,22 +20,17 @@ class Compiled:
     def __init__(self, function: Function, kinds: list[Kind], captured: list[Tensor]) -> None:
         self.function, self.kinds, self.captured = function, kinds, captured
 
+    def check(self, kinds: list[Kind]) -> None:
+        if kinds == self.kinds:
+            return
+        if len(kinds) != len(self.kinds):
+            raise invalid(f"the function takes {len(self.kinds)} operands, got {len(kinds)}")
+        i = next(i for i, pair in enumerate(zip(kinds, self.kinds)) if pair[0] != pair[1])
+        want, got = (k.__name__ if isinstance(k, type) else k for k in (self.kinds[i], kinds[i]))
+        raise mismatch(f"operand {i} was traced as {want}, got {got}")
+
     def operands(self, session: Session, items: Items) -> list[Operand]:
-        get = session.handles.get
-        operands = [
-            x if type(item) is int and type(x := get(item)) is Tensor else session.operand(item)
-            for item in items
-        ]
-        kinds = [x.type if isinstance(x, Tensor) else type(x) for x in operands]
-        if kinds != self.kinds:
-            if len(kinds) != len(self.kinds):
-                raise invalid(f"the function takes {len(self.kinds)} operands, got {len(kinds)}")
-            i = next(i for i, pair in enumerate(zip(kinds, self.kinds)) if pair[0] != pair[1])
-            want, got = (
-                k.__name__ if isinstance(k, type) else k for k in (self.kinds[i], kinds[i])
-            )
-            raise mismatch(f"operand {i} was traced as {want}, got {got}")
-        return operands + self.captured
+        return [*map(session.operand, items), *self.captured]
 
 
 @request
@@ -89,10 +84,14 @@ def compile_(
 @request
 def run(session: Session, first: int, count: int, function: int, operands: Items) -> Any:
     compiled = session.get(function, Compiled)
-    target, given = compiled.function, compiled.operands(session, operands)
+    target, (kinds, arguments, plain) = compiled.function, scan(session, operands)
+    compiled.check(kinds)
     if count != len(target.types):
         raise invalid(f"gives {len(target.types)} results, but {count} handles were named")
-    results = target.apply(given)
+    if plain and not compiled.captured:
+        results = target.run(arguments)
+    else:
+        results = target.apply(compiled.operands(session, operands))
     session.drop([operands[i] for i in target.donated])
     session.put(first, results)
     session.note_working_memory(target.executable.arena_bytes)
@@ -116,6 +115,7 @@ def explain(session: Session, function: int) -> Any:
 def profile(session: Session, function: int, operands: Items, runs: int) -> Any:
     compiled = session.get(function, Compiled)
     target = compiled.function
+    compiled.check(scan(session, operands)[0])
     if not 1 <= runs <= 1000:
         raise invalid(f"runs must be from 1 to 1000, got {runs}")
 
@@ -123,7 +123,9 @@ def profile(session: Session, function: int, operands: Items, runs: int) -> Any:
         given = compiled.operands(session, operands)
         if any(isinstance(x, Tensor) and x.data is None for x in given):
             raise invalid("a tensor inside jit has no value to run on")
-        return target.executable.time_steps(target.arguments(given, keep=True))
+        arguments = data_of(given)
+        target.make_exclusive(arguments, keep=True)
+        return target.executable.time_steps(arguments)
 
     # The first run tunes and loads, so it does not count.
     _, *rounds = (timed() for _ in range(runs + 1))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tenport.backends import Devices
 from tenport.backends.base import Backend
+from tenport.backends.budget import Budget
 from tenport.errors import TenportError, invalid, show
 from tenport.lru import Lru
 from tenport.runtime.function import Function
@@ -50,8 +51,8 @@ class Session:
     # Puts a command at the end of the server's queue.
     schedule: Callable[[Any], None]
 
-    def __init__(self) -> None:
-        self.devices = Devices()
+    def __init__(self, memory_limit: int | None = None) -> None:
+        self.devices = Devices(Budget(memory_limit, lambda: self.live_bytes))
         self.history = History()
         self.plugins: Mapping[str, ModuleType] = {}
         # Eager ops and pipeline stages, by their name, options and operand types.
@@ -62,6 +63,8 @@ class Session:
         self.client_collects = False
 
     def get(self, handle: object, kind: type[T]) -> T:
+        if type(handle) is int and type(value := self.handles.get(handle)) is kind:
+            return value
         if not isinstance(handle, int) or isinstance(handle, bool):
             raise invalid(f"a handle must be an integer, got {show(handle)}")
         value = self.handles.get(handle)

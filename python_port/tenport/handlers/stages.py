@@ -123,7 +123,7 @@ def run_stages(session: Session, stages: Sequence[Stage]) -> None:
         *(buffer.type for buffer in buffers),
         *((s.kernel, repr(s.params), *map(index.get, s.inputs + s.outputs)) for s in stages),
     )
-    results = session.functions.fetch(key, make).executable.run([b.data for b in buffers])
+    results = session.functions.fetch(key, make).run([b.data for b in buffers])
     backend.synchronize()
-    for buffer, data in zip(written, results):
-        buffer.data = data
+    for buffer, result in zip(written, results):
+        buffer.data = result.data

@@ -36,19 +36,9 @@ def kind_of(operand: Operand) -> Kind:
     return operand.type
 
 
-@request
-def op(
-    session: Session,
-    first: int,
-    count: int,
-    name: str,
-    params: Map,
-    operands: Items,
-    device: str | None,
-    traced: bool,
-) -> Any:
-    # This is the hottest path in the server, so plain tensors skip the general route.
-    handles, plain = session.handles, not traced
+def scan(session: Session, operands: Items) -> tuple[list[Kind], list[Any], bool]:
+    """The operands' kinds, their data, and whether all are plain. This is the hottest path."""
+    handles, plain = session.handles, True
     kinds: list[Kind] = []
     arguments = []
     for item in operands:
@@ -63,7 +53,21 @@ def op(
             plain = plain and type(x) is not Tensor
             kinds.append(kind_of(x))
             arguments.append(x)
+    return kinds, arguments, plain
 
+
+@request
+def op(
+    session: Session,
+    first: int,
+    count: int,
+    name: str,
+    params: Map,
+    operands: Items,
+    device: str | None,
+    traced: bool,
+) -> Any:
+    kinds, arguments, plain = scan(session, operands)
     key = (name, device, count, tuple(params.items()) if params else (), *kinds)
     try:
         function = session.functions.recent.get(key) or session.functions.get(key)
@@ -73,8 +77,8 @@ def op(
         function = _build(session, name, params, kinds, device, count)
         session.functions.put(key, function)
 
-    if plain:
-        results = [*map(Tensor, function.types, function.executable.run(arguments))]
+    if plain and not traced:
+        results = function.run(arguments)
     else:
         given = [session.operand(item) for item in operands if item is not None]
         results = function.apply(given, traced)
@@ -145,7 +149,7 @@ def summary(session: Session, handle: int, samples: int) -> Any:
         )
 
     function = session.functions.fetch(("summary", samples, tensor.type), make)
-    results = function.wrap(function.executable.run([tensor.data]))
+    results = function.run([tensor.data])
     (low,), (high,), (total,), (finite,), sample = map(_values, results)
     found = {"min": low, "max": high, "mean": total / (finite or 1)}
     size = tensor.type.nbytes // dtype.size

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tenport import autodiff
-from tenport.backends.base import Backend, Data, Executable
+from tenport.backends.base import Backend, Executable
 from tenport.compiler.constants import fold_constants
 from tenport.compiler.patterns import overwrite_donated
 from tenport.compiler.recognize import recognize
@@ -58,33 +58,40 @@ class Function:
 
     def apply(self, operands: Sequence[Operand], traced: bool = False) -> list[Tensor]:
         """Calls the function on tensors in any state."""
-        if not traced and all(x.node is None for x in operands if isinstance(x, Tensor)):
-            return self.wrap(self.executable.run(self.arguments(operands, keep=False)))
         if traced or any(x.data is None for x in operands if isinstance(x, Tensor)):
             nodes = call(self.graph, [node_of(x, traced=True) for x in operands])
             return [Tensor(type_, None, node) for type_, node in zip(self.types, nodes)]
 
-        results = self.wrap(self.executable.run(self.arguments(operands, keep=True)))
+        results = self.run(data_of(operands), keep=True)
         tracked = tuple(isinstance(x, Tensor) and x.node is not None for x in operands)
-        if any(flags := autodiff.influence(self.graph, tracked)):
+        if any(tracked) and any(flags := autodiff.influence(self.graph, tracked)):
             nodes = call(self.graph, [node_of(x) for x in operands])
             for result, node, is_tracked in zip(results, nodes, flags):
                 result.node = node if is_tracked else None
         return results
 
-    def wrap(self, outputs: list[Data]) -> list[Tensor]:
-        return list(map(Tensor, self.types, outputs))
+    def run(self, arguments: list[Any], keep: bool = False) -> list[Tensor]:
+        """Calls the function on data and numbers, with no history."""
+        if self.backend.budget.limit is not None:
+            reused = sum(self.graph.inputs[i].nbytes for i in self.donated)
+            made = sum(type_.nbytes for type_ in self.types) - reused
+            self.backend.budget.admit(made + self.executable.arena_bytes)
+        if self.donated:
+            self.make_exclusive(arguments, keep)
+        return [*map(Tensor, self.types, self.executable.run(arguments))]
 
-    def arguments(self, operands: Sequence[Operand], keep: bool) -> list[Any]:
-        """Data to run on. A donated operand is copied if `keep`, or if anything else can see it.
+    def make_exclusive(self, found: list[Any], keep: bool) -> None:
+        """Replaces each donated argument by a copy if `keep`, or if anything else can see it.
 
         Data is shared in many ways (views, buffers, history, plugins), and only its reference
         count knows of them all.
         """
-        found = [x.data if isinstance(x, Tensor) else x for x in operands]
         for i in self.donated:
             # One reference is the tensor's, one is this list's, and one is getrefcount's own.
             # A NumPy view has a `base`, whose memory it shares.
             if keep or sys.getrefcount(found[i]) > 3 or getattr(found[i], "base", None) is not None:
                 found[i] = self.backend.copy(found[i], self.graph.inputs[i].nbytes)
-        return found
+
+
+def data_of(operands: Sequence[Operand]) -> list[Any]:
+    return [x.data if isinstance(x, Tensor) else x for x in operands]

@@ -14,7 +14,7 @@ from tenport.graph import Graph, Node, Renamed, describe, placeholder_for, reach
 from tenport.lru import Lru
 from tenport.ops.build import add
 from tenport.runtime.function import Function
-from tenport.runtime.values import Tensor, constant, node_of, tensor_type
+from tenport.runtime.values import Tensor, constant, node_of
 
 
 class Gradient:
@@ -135,8 +135,7 @@ class History:
 
         function = self._functions.fetch((backend, structure, *map(position.get, outputs)), build)
         arguments: list[Data] = [leaf.attrs["value" if leaf.weak else "data"] for leaf in leaves]
-        found = function.executable.run(arguments)
-        return [Tensor(tensor_type(n.shape, n.dtype, backend), x) for n, x in zip(outputs, found)]
+        return function.run(arguments)
 
 
 def _generic(node: Node, inputs: dict[Node, Node], new: Renamed) -> Node | None:

@@ -22,7 +22,11 @@ def load(name, kind, config):
     if is_random:
         kind(config).save_pretrained(target)
     else:
-        snapshot_download(name, local_dir=target, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"])
+        snapshot_download(
+            name,
+            local_dir=target,
+            allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"],
+        )
     return kind.from_pretrained(target).eval()
 
 
@@ -32,13 +36,17 @@ ids = torch.randint(1000, 20000, (3, 24))
 mask = (torch.arange(24) < torch.tensor([[24], [7], [16]])).int()
 
 resnet = load(
-    "microsoft/resnet-50", hf.ResNetForImageClassification, hf.ResNetConfig(num_labels=1000, pad_token_id=0)
+    "microsoft/resnet-50",
+    hf.ResNetForImageClassification,
+    hf.ResNetConfig(num_labels=1000, pad_token_id=0),
 )
 pixels = torch.randn(2, 3, 224, 224)
 
 # Wider random weights than the default, which would repeat one token for ever.
 gpt = load(
-    "distilbert/distilgpt2", hf.GPT2LMHeadModel, hf.GPT2Config(n_layer=6, initializer_range=0.1, pad_token_id=50256)
+    "distilbert/distilgpt2",
+    hf.GPT2LMHeadModel,
+    hf.GPT2Config(n_layer=6, initializer_range=0.1, pad_token_id=50256),
 )
 prompt = torch.tensor([[464, 5256, 17204, 7166, 4572]])
 tokens = gpt.generate(prompt, max_new_tokens=32, do_sample=False, pad_token_id=50256)[:, 5:]

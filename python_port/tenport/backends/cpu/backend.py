@@ -4,6 +4,7 @@ The choice never depends on timing or on what is cached, so a program gives the 
 """
 
 import functools
+import math
 import os
 import platform
 import re
@@ -14,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tenport.backends.base import Executable
+from tenport.backends.budget import Budget, out_of_memory
 from tenport.backends.cpu.fused import Fused
 from tenport.backends.cpu.interpreter import Interpreter
 from tenport.compiler.pipeline import make_plan
 from tenport.compiler.plan import Target, View
 from tenport.compiler.simplify import expand
 from tenport.dtypes import Array, DType, of_numpy
-from tenport.errors import TenportError
 from tenport.graph import Graph, Node, Shape
 from tenport.ops.primitives import PRIMITIVES
 from tenport.ops.table import choice
@@ -69,7 +70,8 @@ def _worth_compiling(graph: Graph) -> bool:
 class CpuBackend:
     name = "cpu"
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
         setting = os.environ.get("TENPORT_CPU_JIT", "auto")
         self._mode = choice("TENPORT_CPU_JIT", setting, "auto", "always", "never")
         self._scratch: Array = np.empty(0, np.uint8)
@@ -106,7 +108,7 @@ class CpuBackend:
         return self._scratch
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
-        _admit(int(np.prod(shape, dtype=np.int64)) * dtype.size)
+        self.budget.admit(_admit(math.prod(shape) * dtype.size))
         return np.empty(shape, dtype.numpy)
 
     def write(self, data: Array, offset: int, payload: memoryview) -> None:
@@ -147,6 +149,6 @@ def _bytes(data: Array) -> memoryview:
 def _admit(size: int) -> int:
     """The system grants more than it has, and kills the process when that memory is touched."""
     if size > _MEMORY:
-        message = f"{size} bytes were asked for, and this machine has {_MEMORY} in all"
-        raise TenportError("out_of_memory", message)
+        pages = os.sysconf("SC_AVPHYS_PAGES") if "SC_AVPHYS_PAGES" in os.sysconf_names else 0
+        raise out_of_memory(size, pages * os.sysconf("SC_PAGE_SIZE"), f"this machine's {_MEMORY}")
     return size

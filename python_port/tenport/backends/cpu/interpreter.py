@@ -14,8 +14,6 @@ from tenport.ops.primitives import PRIMITIVES
 
 
 class Interpreter:
-    arena_bytes = 0
-
     def __init__(self, graph: Graph) -> None:
         slots = {node: i for i, node in enumerate(graph.inputs)}
         self._blank: list[Any] = []
@@ -60,6 +58,12 @@ class Interpreter:
             for when, (f, reads, slot) in enumerate(calls)
             if live[when]
         ]
+        held = {slots[n]: n.nbytes for n in self._nodes if PRIMITIVES[n.op].kind != "view"}
+        self.arena_bytes = alive = 0
+        for _, _, slot, dead in self._calls:
+            alive += 0 if slot in self._outputs else held.get(slot, 0)
+            self.arena_bytes = max(self.arena_bytes, alive)
+            alive -= sum(held.get(i, 0) for i in set(dead))
         # Most eager ops are one NumPy call on the arguments as they are.
         self._direct: Function | None = None
         if len(self._calls) == 1 and graph.outputs == tuple(self._nodes) and graph.outputs[0].rank:

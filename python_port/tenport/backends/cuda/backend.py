@@ -10,14 +10,15 @@ import cupy
 
 from tenport import limits
 from tenport.backends.base import Executable
-from tenport.backends.cuda import cudnn_graphs, driver, layout
+from tenport.backends.budget import Budget
+from tenport.backends.cuda import cudnn_graphs, driver, layout, short_attention
 from tenport.backends.cuda.context import Context
 from tenport.backends.cuda.cublas import Cublas, matrix_of
 from tenport.backends.cuda.executable import CudaExecutable, Routine
 from tenport.backends.cuda.render import Source, render
 from tenport.backends.cuda.routines import Scatter, ThroughCupy
 from tenport.compiler.pipeline import make_plan
-from tenport.compiler.plan import KernelStep, LibraryStep, Target, View
+from tenport.compiler.plan import KernelStep, LibraryStep, Step, Target, View
 from tenport.dtypes import DType, of_numpy
 from tenport.graph import Graph, Node, Shape
 from tenport.lru import Lru
@@ -37,9 +38,10 @@ class _Staging:
 
 
 class CudaBackend:
-    def __init__(self, name: str, index: int) -> None:
-        self.name, self._index = name, index
+    def __init__(self, name: str, index: int, budget: Budget) -> None:
+        self.name, self._index, self.budget = name, index, budget
         self._context = Context(index)
+        self._context.pool.set_limit(size=budget.limit or 0)
         self._target = Target(self._keeps, _reads, layout.split, epilogues=True)
         self._sources: Lru[Source] = Lru(1024)
         self._declined: Lru[bool] = Lru(1024)
@@ -61,8 +63,10 @@ class CudaBackend:
             inner = node.inputs[0].shape[-1]
             fits = max(inner, *node.shape[-2:], math.prod(node.shape[:-2])) < 1 << 31
             return node.dtype.is_float and node.size * inner > _TINY_PRODUCT and fits
-        declined = self._declined.get(cudnn_graphs.signature(node))
-        return not declined and cudnn_graphs.suits(node, self._context.capability)
+        return not self._declined.get(cudnn_graphs.signature(node)) and any(
+            kernel.suits(node, self._context.capability)
+            for kernel in (short_attention, cudnn_graphs)
+        )
 
     def compile(self, graph: Graph, donated: frozenset[int]) -> Executable:
         self._context.enter()
@@ -73,8 +77,11 @@ class CudaBackend:
             except cudnn_graphs.Declined as declined:
                 self._declined.put(declined.signature, True)
 
-    def _source(self, step: KernelStep) -> Source:
-        return self._sources.fetch(step.kernel, lambda: render(step.kernel))
+    def _source(self, step: Step) -> Source | None:
+        if isinstance(step, KernelStep):
+            return self._sources.fetch(step.kernel, lambda: render(step.kernel))
+        is_short = short_attention.suits(step.node, self._context.capability) and step.results[0]
+        return short_attention.render(step) if is_short else None
 
     @functools.cached_property
     def _cublas(self) -> Cublas:
@@ -94,7 +101,8 @@ class CudaBackend:
 
     def allocate(self, shape: Shape, dtype: DType) -> Any:
         self._context.enter()
-        return self._context.allocate(math.prod(shape) * dtype.size)
+        self.budget.admit(size := math.prod(shape) * dtype.size)
+        return self._context.allocate(size)
 
     def write(self, data: Any, offset: int, payload: memoryview) -> None:
         context = self._context

@@ -11,13 +11,17 @@ from typing import Any, ClassVar
 import cupy
 from cupy.cuda import nvrtc
 
+from tenport.backends.budget import out_of_memory
 from tenport.backends.cuda import driver
 from tenport.backends.disk_cache import DiskCache
-from tenport.errors import TenportError
 from tenport.lru import Lru
 
 _PRELUDE = resources.files(__package__).joinpath("prelude.cuh").read_text()
 WORKSPACE_BYTES = 32 << 20
+
+
+def _unpooled(size: int) -> Any:
+    return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
 
 
 class Context:
@@ -31,6 +35,10 @@ class Context:
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self.stream = c_void_p(self._stream.ptr)
         self.pool = cupy.get_default_memory_pool()
+        # A memory checker can see an access out of bounds only between separate allocations.
+        self._malloc = (
+            _unpooled if os.environ.get("TENPORT_CUDA_POOL") == "off" else self.pool.malloc
+        )
         self._arena: Any = None
         self._arena_bytes = 0
         self._modules: Lru[driver.Module] = Lru(1024)
@@ -57,11 +65,12 @@ class Context:
     def allocate(self, size: int) -> Any:
         """The pool hands memory out in stream order, so it may be dropped while still in use."""
         try:
-            return self.pool.malloc(size)
+            return self._malloc(size)
         except cupy.cuda.memory.OutOfMemoryError:
             free, total = self._device.mem_info
-            message = f"{size} bytes were asked for, and the GPU has {free} free of {total}"
-            raise TenportError("out_of_memory", message) from None
+            if limit := self.pool.get_limit():
+                free, total = min(free, limit - self.pool.used_bytes()), min(total, limit)
+            raise out_of_memory(size, free, f"the GPU's {total}") from None
 
     def arena(self, size: int) -> int:
         """One arena serves every plan, since the stream runs one at a time."""

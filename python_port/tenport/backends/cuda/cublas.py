@@ -26,7 +26,7 @@ _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_A = 1, 3, 5
 # Partial sums of a split product are kept in the compute type, never in a half type.
 _REDUCE_IN_COMPUTE_TYPE = 2
-_CANDIDATES = 8
+_CANDIDATES = 32
 # Tuning stops early once it has taken this long.
 _TUNING_SECONDS = 0.02
 

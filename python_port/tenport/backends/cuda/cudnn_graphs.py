@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,10 +70,23 @@ def reads(node: Node, position: int, view: View) -> bool:
     return view.strides[3] == 1 and all(stride and stride % 8 == 0 for stride in outer)
 
 
+def _import_frontend() -> Any:
+    """The frontend imports PyTorch if it can. That takes seconds, and nothing here needs it."""
+    hidden = "torch" not in sys.modules
+    if hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        cudnn = importlib.import_module("cudnn")
+        cudnn.datatypes.is_torch_available()
+    finally:
+        if hidden:
+            del sys.modules["torch"]
+    return cudnn
+
+
 class Cudnn:
     def __init__(self, context: Context) -> None:
-        import cudnn
-
+        cudnn = _import_frontend()
         self.api, self.context = cudnn, context
         self.handle = cudnn.create_handle()
         cudnn.set_stream(handle=self.handle, stream=context.stream.value)

@@ -9,8 +9,6 @@ from typing import Any
 _OUT_OF_MEMORY = 2
 _CAPTURE_RELAXED = 2
 _PROGRAMMATIC_SERIALIZATION = 6
-# After one of these, every call in the process fails.
-_STICKY = frozenset({700, 710, 714, 715, 716, 717, 718, 719})
 
 
 class CudaError(RuntimeError):
@@ -18,7 +16,6 @@ class CudaError(RuntimeError):
         name = c_char_p()
         library().cuGetErrorName(status, byref(name))
         super().__init__(f"{call} failed with {(name.value or b'error').decode()} ({status})")
-        self.is_fatal = status in _STICKY
 
 
 @functools.cache

@@ -6,6 +6,7 @@ call cannot be, so once one of its addresses has moved it is launched directly, 
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_void_p
 from typing import Any, Protocol
@@ -18,7 +19,7 @@ from tenport.backends.cuda.context import Context
 from tenport.backends.cuda.render import Source
 from tenport.backends.planned import Binding, Faults, report
 from tenport.compiler.memory import independent_steps, past_checks
-from tenport.compiler.plan import KernelStep, LibraryStep, Place, Plan
+from tenport.compiler.plan import KernelStep, LibraryStep, Place, Plan, Step
 from tenport.dtypes import Array
 from tenport.graph import Graph
 
@@ -30,6 +31,7 @@ extern "C" __global__ void kernel(s64 cycles) {
   for (s64 start = clock64(); clock64() - start < cycles;) {}
 }
 """
+_address = operator.attrgetter("ptr")
 Words = list[int]
 
 
@@ -42,7 +44,7 @@ class Routine(Protocol):
 class _Generated:
     def __init__(self, launch: driver.Launch, places: list[Place], *fixed: int) -> None:
         self.launch, self.places = launch, places
-        launch.values[len(places) :] = fixed
+        launch.values[len(places) :] = list(fixed)
 
     def bind(self, words: Words) -> None:
         self.launch.values[: len(self.places)] = [words[w] + at for w, at in self.places]
@@ -91,10 +93,10 @@ class _Replay:
                         self._users.setdefault(word, []).append((action, node))
 
         self._recording = driver.Recording(stream, work)
-        self._words = words
+        self._words, self._read = words, operator.itemgetter(-1, *self._users)
 
     def __call__(self, words: Words) -> None:
-        if words != self._words:
+        if self._read(words) != self._read(self._words):
             old = self._words
             stale = {
                 a: n for w, users in self._users.items() if words[w] != old[w] for a, n in users
@@ -112,7 +114,7 @@ class CudaExecutable:
         context: Context,
         graph: Graph,
         plan: Plan,
-        source: Callable[[KernelStep], Source],
+        source: Callable[[Step], Source | None],
         routine: Callable[[LibraryStep], Routine],
     ) -> None:
         self.arena_bytes = plan.arena_bytes
@@ -123,15 +125,18 @@ class CudaExecutable:
         self._pinned = context.pinned(count * Faults.BYTES) if count else None
         self._record = np.frombuffer(memoryview(self._pinned or bytearray()), np.int64)
         self._record[:] = 0
+        self._record_at = addressof(self._pinned) if self._pinned else 0
 
-        sources = {step: source(step) for step in plan.steps if isinstance(step, KernelStep)}
+        sources = {step: found for step in plan.steps if (found := source(step))}
         for found in sources.values():
             context.prepare(found.text)
-        routines = {step: routine(step) for step in plan.steps if isinstance(step, LibraryStep)}
+        routines: dict[Step, Routine] = {
+            s: routine(s) for s in plan.steps if isinstance(s, LibraryStep) and s not in sources
+        }
         independent = independent_steps(plan)
         self._actions: list[Action] = [
             self._generated(step, sources[step], step in independent)
-            if isinstance(step, KernelStep)
+            if step in sources
             else _Library(routines[step], self._places(step))
             for step in plan.steps
         ]
@@ -144,25 +149,29 @@ class CudaExecutable:
             at = past_checks(plan.steps) if overwrites else len(plan.steps)
             self._sequence.insert(at, _Library(_Verdict(context, self._faults, self._record), []))
         # The words that library steps read, and that have kept their value so far.
-        self._steady = {
-            place.word for a in self._actions if isinstance(a, _Library) for place in a.places
-        }
+        self._set_steady(
+            {place.word for a in self._actions if isinstance(a, _Library) for place in a.places}
+        )
         self._words: Words | None = None
         self._program: list[Callable[[Words], None]] | None = None
 
-    def _generated(self, step: KernelStep, source: Source, independent: bool) -> _Generated:
-        context = self._context
-        places = [self._plan.places[node] for node in (*step.inputs, *step.outputs)]
-        if step.checks:
-            places.append(Place(self._plan.arena_word + 1, self._faults.offset(step)))
-        module, early = context.module(source.text), context.capability >= 90
-        launch = driver.Launch(
-            module, source.blocks, source.threads, len(places) + 2, context.stream, early
-        )
-        return _Generated(launch, places, step.kernel.rows, independent)
+    def _set_steady(self, words: set[int]) -> None:
+        self._steady, self._read_steady = words, operator.itemgetter(-1, *words)
 
-    def _places(self, step: LibraryStep) -> list[Place]:
+    def _generated(self, step: Step, source: Source, independent: bool) -> _Generated:
+        context, places, fixed = self._context, self._places(step), (*source.sizes, independent)
+        module, early = context.module(source.text), context.capability >= 90
+        count = len(places) + len(fixed)
+        launch = driver.Launch(module, source.blocks, source.threads, count, context.stream, early)
+        return _Generated(launch, places, *fixed)
+
+    def _places(self, step: Step) -> list[Place]:
         places = self._plan.places
+        if isinstance(step, KernelStep):
+            record = (
+                [Place(self._plan.arena_word + 1, self._faults.offset(step))] if step.checks else []
+            )
+            return [places[node] for node in (*step.inputs, *step.outputs)] + record
         inputs = [
             Place(places[v.base].word, places[v.base].offset + v.offset * v.base.dtype.size)
             for v in step.views
@@ -173,9 +182,9 @@ class CudaExecutable:
         context = self._context
         context.enter()
         tensors, scalars = self._binding.tensors(arguments), self._binding.scalars(arguments)
-        fresh = [context.allocate(size) for size in self._sizes]
-        words = [memory.ptr for memory in tensors] + scalars + [memory.ptr for memory in fresh]
-        words += context.arena(self.arena_bytes), addressof(self._pinned) if self._pinned else 0
+        fresh = [*map(context.allocate, self._sizes)]
+        arena = context.arena(self.arena_bytes) if self.arena_bytes else 0
+        words = [*map(_address, tensors), *scalars, *map(_address, fresh), arena, self._record_at]
         return tensors + scalars + fresh, words
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
@@ -188,9 +197,10 @@ class CudaExecutable:
         before, self._words = self._words, words
         if before is None or len(self._actions) < _WORTH_RECORDING:
             return self._sequence
-        if words != before and (moved := {w for w in self._steady if words[w] != before[w]}):
+        if self._steady and self._read_steady(words) != self._read_steady(before):
+            moved = {word for word in self._steady if words[word] != before[word]}
             # The arena moves only when it grows or is trimmed, which is no habit.
-            self._steady -= moved - {self._plan.arena_word}
+            self._set_steady(self._steady - (moved - {self._plan.arena_word}))
             self._program = None
         if self._program is None:
             self._program = self._record_program(words)

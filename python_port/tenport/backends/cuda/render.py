@@ -26,6 +26,8 @@ class Source(NamedTuple):
     text: str
     blocks: int
     threads: int
+    # The parameters that come after the addresses, and before `independent`.
+    sizes: tuple[int, ...]
 
 
 class _Chunk(NamedTuple):
@@ -39,7 +41,8 @@ def render(kernel: Kernel) -> Source:
     writer = _Writer(kernel)
     groups = writer.elementwise() if kernel.columns == 1 else writer.reducing()
     layout = writer.layout
-    return Source(writer.text(), -(-groups // (layout.x * layout.z)), layout.threads)
+    blocks = -(-groups // (layout.x * layout.z))
+    return Source(writer.text(), blocks, layout.threads, (kernel.rows,))
 
 
 def _vectors(indices: Sequence[Expr], size: int) -> Iterator[list[Expr]]:
