@@ -30,16 +30,34 @@ measure.("own", fn -> own.(weights, inputs["ids"], inputs["mask"]) end)
 
 {:ok, %{model: model, params: params}} = Bumblebee.load_model({:local, bert}, type: type)
 {_, predict} = Axon.build(model)
-batch = %{"input_ids" => Tenport.Nx.to_nx(inputs["ids"]), "attention_mask" => Tenport.Nx.to_nx(inputs["mask"])}
+
+batch = %{
+  "input_ids" => Tenport.Nx.to_nx(inputs["ids"]),
+  "attention_mask" => Tenport.Nx.to_nx(inputs["mask"])
+}
+
 hidden = Nx.Defn.compile(&predict.(&1, &2).hidden_state, [params, batch])
 measure.("bumblebee", fn -> hidden.(params, batch) end)
 
 gpt = {:local, Path.join(folder, "gpt")}
 {:ok, %{model: decoder, params: decoder_params, spec: spec}} = Bumblebee.load_model(gpt)
 {:ok, generation} = Bumblebee.load_generation_config(gpt)
-generate = Bumblebee.Text.Generation.build_generate(decoder, spec, Bumblebee.configure(generation, max_new_tokens: 32))
+
+generate =
+  Bumblebee.Text.Generation.build_generate(
+    decoder,
+    spec,
+    Bumblebee.configure(generation, max_new_tokens: 32)
+  )
+
 prompt = Tenport.Nx.to_nx(inputs["prompt"])
-start = %{"input_ids" => prompt, "attention_mask" => Nx.broadcast(1, prompt), "seed" => Nx.tensor([0])}
+
+start = %{
+  "input_ids" => prompt,
+  "attention_mask" => Nx.broadcast(1, prompt),
+  "seed" => Nx.tensor([0])
+}
+
 generate = Nx.Defn.compile(generate, [decoder_params, start])
 measure.("generate", fn -> generate.(decoder_params, start).token_ids end)
 
@@ -53,6 +71,9 @@ for pass <- 1..passes do
 
   if rem(pass, div(passes, 4)) == 0 do
     {:ok, memory} = Tenport.memory()
-    IO.puts("  #{pass}: #{memory.live_handles} handles, #{div(memory.live_bytes + memory.pooled_bytes, 2 ** 20)} MiB")
+
+    IO.puts(
+      "  #{pass}: #{memory.live_handles} handles, #{div(memory.live_bytes + memory.pooled_bytes, 2 ** 20)} MiB"
+    )
   end
 end

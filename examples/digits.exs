@@ -8,7 +8,11 @@ alias Tenport.{NN, Optim, Tensor}
 
 {epochs, batch} = {30, 64}
 {training, held_out} = Digits.load()
-load = fn rows -> rows |> Enum.unzip() |> Tuple.to_list() |> Enum.map(&Tensor.new/1) |> List.to_tuple() end
+
+load = fn rows ->
+  rows |> Enum.unzip() |> Tuple.to_list() |> Enum.map(&Tensor.new/1) |> List.to_tuple()
+end
+
 {{pixels, labels}, {test_pixels, test_labels}} = {load.(training), load.(held_out)}
 
 params = %{

@@ -18,7 +18,9 @@ if length(sentences) != 2 do
   System.halt(2)
 end
 
-folder = System.get_env("MINILM") || Tenport.call("fetch", ["sentence-transformers/all-MiniLM-L6-v2"])
+folder =
+  System.get_env("MINILM") || Tenport.call("fetch", ["sentence-transformers/all-MiniLM-L6-v2"])
+
 config = Tenport.call("config", [folder])
 
 %{"ids" => ids, "mask" => mask} =

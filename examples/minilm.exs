@@ -6,8 +6,15 @@ defmodule MiniLM do
   @spec embed(map(), map(), Tensor.t(), Tensor.t()) :: Tensor.t()
   def embed(weights, config, ids, mask) do
     # The mean over real tokens. Its scale is lost in the normalising, so a sum does.
-    pooled = hidden(weights, config, ids, mask) |> Tensor.multiply(Tensor.new_axis(mask, -1)) |> Tensor.sum(axes: [1])
-    Tensor.divide(pooled, pooled |> Tensor.pow(2) |> Tensor.sum(axes: [1], keep_axes: true) |> Tensor.sqrt())
+    pooled =
+      hidden(weights, config, ids, mask)
+      |> Tensor.multiply(Tensor.new_axis(mask, -1))
+      |> Tensor.sum(axes: [1])
+
+    Tensor.divide(
+      pooled,
+      pooled |> Tensor.pow(2) |> Tensor.sum(axes: [1], keep_axes: true) |> Tensor.sqrt()
+    )
   end
 
   @doc "The last layer's output for each token."
@@ -24,7 +31,12 @@ defmodule MiniLM do
       |> norm(model, "embeddings")
 
     keys = Tensor.reshape(mask, [batch, 1, 1, tokens])
-    Enum.reduce(0..(config["num_hidden_layers"] - 1), x, &layer(&2, model, "encoder.layer.#{&1}", keys))
+
+    Enum.reduce(
+      0..(config["num_hidden_layers"] - 1),
+      x,
+      &layer(&2, model, "encoder.layer.#{&1}", keys)
+    )
   end
 
   defp layer(x, {_, config} = model, name, keys) do

@@ -9,7 +9,13 @@ defmodule TenportNx.MixProject do
       elixir: "~> 1.17",
       elixirc_paths: if(Mix.env() == :test, do: ["lib", "test/support"], else: ["lib"]),
       prune_code_paths: not prebuilt_nx?(),
-      deps: [{:tenport, path: ".."} | if(prebuilt_nx?(), do: [], else: [{:nx, "~> 0.12.0 or ~> 0.13.0"}, {:bumblebee, "~> 0.7", only: :test}])]
+      deps: [
+        {:tenport, path: ".."}
+        | if(prebuilt_nx?(),
+            do: [],
+            else: [{:nx, "~> 0.12.0 or ~> 0.13.0"}, {:bumblebee, "~> 0.7", only: :test}]
+          )
+      ]
     ]
   end
 

@@ -103,17 +103,21 @@ defmodule Tenport.ExamplesTest do
 
   describe "with a download" do
     for device <- devices() do
-    @tag :models
-    test "MiniLM (#{device})" do
-      device = unquote(device)
-      for {sentences, want} <- @cosines do
-        [where, cosine] =
-          "embed" |> example(device, sentences) |> String.split("\n", trim: true) |> Enum.take(-2)
+      @tag :models
+      test "MiniLM (#{device})" do
+        device = unquote(device)
 
-        assert where == "cosine, on #{device}:"
-        assert_in_delta String.to_float(cosine), want, 1.0e-4
+        for {sentences, want} <- @cosines do
+          [where, cosine] =
+            "embed"
+            |> example(device, sentences)
+            |> String.split("\n", trim: true)
+            |> Enum.take(-2)
+
+          assert where == "cosine, on #{device}:"
+          assert_in_delta String.to_float(cosine), want, 1.0e-4
+        end
       end
-    end
     end
 
     @tag :installs

@@ -117,8 +117,17 @@ defmodule Tenport.MemoryTest do
     kept = Tensor.ones([4_000_000], server: server)
     for n <- 1..5, do: assert(Tensor.item(Tensor.reduce_max(Tensor.add(kept, n))) == 1 + n)
 
-    for too_much <- [fn -> Tensor.tile(kept, [3]) end, fn -> Tensor.from_binary(<<0::size(8 * 48_000_000)>>, [48_000_000], :u8, server: server) end] do
-      assert_refused(:out_of_memory, ["48000000 bytes were asked for", "34000000 are free", "50000000"], too_much)
+    for too_much <- [
+          fn -> Tensor.tile(kept, [3]) end,
+          fn ->
+            Tensor.from_binary(<<0::size(8 * 48_000_000)>>, [48_000_000], :u8, server: server)
+          end
+        ] do
+      assert_refused(
+        :out_of_memory,
+        ["48000000 bytes were asked for", "34000000 are free", "50000000"],
+        too_much
+      )
     end
 
     assert Tensor.item(Tensor.mean(kept)) == 1.0

@@ -20,9 +20,15 @@ model =
 
 params =
   model
-  |> Axon.Loop.trainer(:categorical_cross_entropy, Polaris.Optimizers.adam(learning_rate: 5.0e-3), log: 22, seed: 1)
+  |> Axon.Loop.trainer(:categorical_cross_entropy, Polaris.Optimizers.adam(learning_rate: 5.0e-3),
+    log: 22,
+    seed: 1
+  )
   |> Axon.Loop.run(batches, Axon.ModelState.empty(), epochs: 30)
 
 {pixels, labels} = tensors.(held_out)
 accuracy = Axon.Metrics.accuracy(labels, Axon.predict(model, params, pixels))
-IO.puts("\naccuracy on #{Tenport.Nx.from_nx(accuracy).device}: #{Float.round(Nx.to_number(accuracy), 4)}")
+
+IO.puts(
+  "\naccuracy on #{Tenport.Nx.from_nx(accuracy).device}: #{Float.round(Nx.to_number(accuracy), 4)}"
+)

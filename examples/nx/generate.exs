@@ -7,7 +7,13 @@ Code.require_file("setup.exs", __DIR__)
 folder = Example.folder("distilbert/distilgpt2")
 {:ok, %{model: model, params: params, spec: spec}} = Bumblebee.load_model({:local, folder})
 {:ok, config} = Bumblebee.load_generation_config({:local, folder})
-generate = Bumblebee.Text.Generation.build_generate(model, spec, Bumblebee.configure(config, max_new_tokens: 32))
+
+generate =
+  Bumblebee.Text.Generation.build_generate(
+    model,
+    spec,
+    Bumblebee.configure(config, max_new_tokens: 32)
+  )
 
 # A character may take several tokens, so those are held back until it is whole.
 {:ok, waiting} = Agent.start_link(fn -> [] end)

@@ -29,17 +29,33 @@ serving =
     compiler: Tenport.Nx.Compiler
   )
 
-{:ok, _} = Nx.Serving.start_link(serving: serving, name: Embedder, batch_size: 32, batch_timeout: 100, partitions: true)
+{:ok, _} =
+  Nx.Serving.start_link(
+    serving: serving,
+    name: Embedder,
+    batch_size: 32,
+    batch_timeout: 100,
+    partitions: true
+  )
+
 tokens = Example.tokenize(folder, sentences, 512)
-requests = for row <- 0..1, do: Map.new(tokens, fn {name, x} -> {name, Nx.backend_copy(x[row])} end)
+
+requests =
+  for row <- 0..1, do: Map.new(tokens, fn {name, x} -> {name, Nx.backend_copy(x[row])} end)
 
 [a, b | _] =
   vectors =
   Stream.cycle(requests)
   |> Enum.take(100)
-  |> Task.async_stream(&Nx.Serving.batched_run(Embedder, Nx.Batch.stack([&1])), max_concurrency: 100, timeout: :infinity)
+  |> Task.async_stream(&Nx.Serving.batched_run(Embedder, Nx.Batch.stack([&1])),
+    max_concurrency: 100,
+    timeout: :infinity
+  )
   |> Enum.map(fn {:ok, vector} -> Nx.backend_copy(vector[0], Tenport.Nx.Backend) end)
 
-agreeing = Enum.zip(vectors, Stream.cycle([a, b])) |> Enum.count(fn {x, y} -> Nx.to_number(Nx.dot(x, y)) > 0.9999 end)
+agreeing =
+  Enum.zip(vectors, Stream.cycle([a, b]))
+  |> Enum.count(fn {x, y} -> Nx.to_number(Nx.dot(x, y)) > 0.9999 end)
+
 IO.puts("#{agreeing} callers got their own sentence, in #{:counters.get(batches, 1)} batches")
 IO.puts("cosine: #{Float.round(Nx.to_number(Nx.dot(a, b)), 6)}")

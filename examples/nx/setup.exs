@@ -4,7 +4,10 @@ from_hex = if Code.ensure_loaded?(Bumblebee), do: [], else: [{:bumblebee, "~> 0.
 Mix.install([{:tenport_nx, path: Path.expand("../../elixir_client/nx", __DIR__)} | from_hex],
   lockfile: :tenport_nx,
   config: [
-    nx: [default_backend: Tenport.Nx.Backend, default_defn_options: [compiler: Tenport.Nx.Compiler]],
+    nx: [
+      default_backend: Tenport.Nx.Backend,
+      default_defn_options: [compiler: Tenport.Nx.Compiler]
+    ],
     tenport: [plugins: [Path.expand("../hub_plugin.py", __DIR__)], extras: [:examples]]
   ]
 )
@@ -23,9 +26,13 @@ defmodule Example do
   @spec tokenize(String.t(), [String.t()], pos_integer()) :: map()
   def tokenize(folder, texts, most) do
     %{"ids" => ids, "mask" => mask} = Tenport.call("tokenize", [folder, texts, most])
-    Map.new([{"input_ids", ids}, {"attention_mask", mask}], fn {name, tensor} -> {name, on_default_device(tensor)} end)
+
+    Map.new([{"input_ids", ids}, {"attention_mask", mask}], fn {name, tensor} ->
+      {name, on_default_device(tensor)}
+    end)
   end
 
   @spec on_default_device(Tenport.Tensor.t()) :: Nx.Tensor.t()
-  def on_default_device(tensor), do: tensor |> Tenport.Nx.to_nx() |> Nx.backend_transfer(Tenport.Nx.Backend)
+  def on_default_device(tensor),
+    do: tensor |> Tenport.Nx.to_nx() |> Nx.backend_transfer(Tenport.Nx.Backend)
 end

@@ -147,7 +147,8 @@ defmodule Tenport.Connection do
     {:stop, {:shutdown, what}, connection}
   end
 
-  defp event([nil, "fatal", reason], connection), do: stop("stopped, because #{reason}", connection)
+  defp event([nil, "fatal", reason], connection),
+    do: stop("stopped, because #{reason}", connection)
 
   defp event(event, connection) do
     if event == [nil, "pressure"], do: Collector.relieve(connection.collector), else: log(event)

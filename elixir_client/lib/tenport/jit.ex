@@ -90,7 +90,7 @@ defmodule Tenport.Jit do
     {tensors, _} = Tree.split(Enum.map(jit.donate, &Enum.at(arguments, &1)), false)
     handles = Enum.map(tensors, & &1.handle)
     # The server has dropped them already, unless the call failed.
-    Request.cast(connection, ["release", Handle.retire(handles)], handles)
+    if handles != [], do: Request.cast(connection, ["release", Handle.retire(handles)], handles)
   end
 
   @doc "The trace for these arguments, their form on the wire, what to hold, and whether it is new."

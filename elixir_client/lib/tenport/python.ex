@@ -16,7 +16,12 @@ defmodule Tenport.Python do
       if named = setting.(:python), do: executable!(named), else: provide(requirements(setting))
 
     env = Map.new(setting.(:env) || [], fn {key, value} -> {to_string(key), to_string(value)} end)
-    flags = for {flag, key} <- [plugin: :plugins, "memory-limit": :memory_limit], value <- List.wrap(setting.(key)), do: "--#{flag}=#{value}"
+
+    flags =
+      for {flag, key} <- [plugin: :plugins, "memory-limit": :memory_limit],
+          value <- List.wrap(setting.(key)),
+          do: "--#{flag}=#{value}"
+
     inherited = List.wrap(env["PYTHONPATH"] || System.get_env("PYTHONPATH"))
 
     %{

@@ -100,7 +100,8 @@ defmodule Tenport.Report do
     rows =
       if match?([%{microseconds: time} | _] when time != nil, steps) do
         for {name, count, time} <- by_kernel(report),
-            do: "#{cell("#{:erlang.float_to_binary(time, decimals: 1)} µs", 12)}#{cell("#{count}×", 6)}  #{name}"
+            do:
+              "#{cell("#{:erlang.float_to_binary(time, decimals: 1)} µs", 12)}#{cell("#{count}×", 6)}  #{name}"
       else
         Enum.with_index(
           steps,

@@ -62,7 +62,9 @@ defmodule Tenport.Request do
     now = System.monotonic_time(:microsecond)
     taken = :atomics.get(spinner, 1)
     free? = taken == 0 or taken < now
-    if free? and :atomics.compare_exchange(spinner, 1, taken, now + microseconds) == :ok, do: {spinner, now + microseconds}
+
+    if free? and :atomics.compare_exchange(spinner, 1, taken, now + microseconds) == :ok,
+      do: {spinner, now + microseconds}
   end
 
   defp await(tag, deadline, data, spin) do

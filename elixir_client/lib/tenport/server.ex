@@ -22,7 +22,17 @@ defmodule Tenport.Server do
   use GenServer
   alias Tenport.{Connection, Error}
 
-  @options [:name, :device, :python, :plugins, :extras, :packages, :env, :busy_wait, :memory_limit]
+  @options [
+    :name,
+    :device,
+    :python,
+    :plugins,
+    :extras,
+    :packages,
+    :env,
+    :busy_wait,
+    :memory_limit
+  ]
   @variables %{device: "TENPORT_DEVICE", python: "TENPORT_PYTHON"}
 
   @spec child_spec(keyword()) :: Supervisor.child_spec()

@@ -34,7 +34,10 @@ defmodule Tenport.Nx.CompilerTest do
 
   test "a branch that is not taken does not run" do
     x = Nx.tensor([4, 5])
-    found = for index <- [-1, 1, 9], {a, b} = guarded(x, index), do: {Nx.to_number(a), Nx.to_list(b)}
+
+    found =
+      for index <- [-1, 1, 9], {a, b} = guarded(x, index), do: {Nx.to_number(a), Nx.to_list(b)}
+
     assert found == [{9, [4, 5]}, {5, [8, 10]}, {-1, [4, 5]}]
   end
 
@@ -50,25 +53,49 @@ defmodule Tenport.Nx.CompilerTest do
   test "a loop updates its state in place, and spares its arguments and what hooks have seen" do
     cache = Nx.tensor([0, 0, 0, 0])
     {a, b, kept} = jit(&fill/2, hooks: %{seen: &send(self(), &1)}).(cache, 4)
-    assert Enum.map([a, b, kept, cache], &Nx.to_list/1) == [[0, 2, 0, 4], [1, 0, 3, 0], [0, 0, 0, 0], [0, 0, 0, 0]]
+
+    assert Enum.map([a, b, kept, cache], &Nx.to_list/1) == [
+             [0, 2, 0, 4],
+             [1, 0, 3, 0],
+             [0, 0, 0, 0],
+             [0, 0, 0, 0]
+           ]
+
     {:messages, seen} = Process.info(self(), :messages)
-    assert Enum.map(seen, &Nx.to_list/1) == [[0, 0, 0, 0], [1, 0, 0, 0], [0, 2, 0, 0], [1, 0, 3, 0]]
+
+    assert Enum.map(seen, &Nx.to_list/1) == [
+             [0, 0, 0, 0],
+             [1, 0, 0, 0],
+             [0, 2, 0, 0],
+             [1, 0, 3, 0]
+           ]
   end
 
-  defn through_elixir(x), do: Nx.runtime_call({x, x[0]}, %{x: x + 1}, [by: 3], &scale/2) |> elem(0) |> Nx.sum()
+  defn(through_elixir(x),
+    do: Nx.runtime_call({x, x[0]}, %{x: x + 1}, [by: 3], &scale/2) |> elem(0) |> Nx.sum()
+  )
+
   def scale(%{x: x}, opts), do: {Nx.tensor(Enum.map(Nx.to_list(x), &(&1 * opts[:by]))), x[0]}
 
   test "runtime_call, containers and gradients" do
     assert Nx.to_number(through_elixir(Nx.tensor([1, 2]))) == 15
-    {value, %{w: slope}} = jit(&value_and_grad(&1, fn %{w: w} -> Nx.sum(Nx.pow(w, 3)) end)).(%{w: Nx.tensor([2.0])})
+
+    {value, %{w: slope}} =
+      jit(&value_and_grad(&1, fn %{w: w} -> Nx.sum(Nx.pow(w, 3)) end)).(%{w: Nx.tensor([2.0])})
+
     assert {Nx.to_number(value), Nx.to_list(slope)} == {8.0, [12.0]}
   end
 
   defp requests(fun) do
     {:module, _} = Code.ensure_loaded(Tenport.Request)
     parent = self()
-    tracer = spawn_link(fn -> receive do: (:report -> send(parent, Process.info(self(), :messages))) end)
-    for name <- [:call, :cast], do: :erlang.trace_pattern({Tenport.Request, name, 4}, true, [:local])
+
+    tracer =
+      spawn_link(fn -> receive do: (:report -> send(parent, Process.info(self(), :messages))) end)
+
+    for name <- [:call, :cast],
+        do: :erlang.trace_pattern({Tenport.Request, name, 4}, true, [:local])
+
     :erlang.trace(self(), true, [:call, tracer: tracer])
     fun.()
     :erlang.trace(self(), false, [:call])
@@ -88,7 +115,11 @@ defmodule Tenport.Nx.CompilerTest do
 
   test "a repeated compiled call is one message, with the generator's loops unrolled" do
     {key, at} = {Nx.Random.key(1), Nx.tensor(3)}
-    draw = fn key, at -> Nx.slice_along_axis(Nx.Random.uniform_split(key, 0, 1, shape: {50}), at, 4) end
+
+    draw = fn key, at ->
+      Nx.slice_along_axis(Nx.Random.uniform_split(key, 0, 1, shape: {50}), at, 4)
+    end
+
     jit(draw).(key, Nx.tensor(0))
     assert requests(fn -> jit(draw).(key, at) end) == [cast: "run"]
   end
@@ -99,7 +130,10 @@ defmodule Tenport.Nx.CompilerTest do
     assert {theirs.type, theirs.shape} == {{:bf, 16}, {1, 2}}
     assert Enum.all?(requests(fn -> Tenport.Nx.from_nx(theirs) end), &(&1 == {:cast, "op"}))
     back = Tenport.Nx.from_nx(Nx.real(theirs))
-    assert {Nx.backend_deallocate(theirs), Nx.backend_deallocate(theirs)} == {:ok, :already_deallocated}
+
+    assert {Nx.backend_deallocate(theirs), Nx.backend_deallocate(theirs)} ==
+             {:ok, :already_deallocated}
+
     assert Enum.map([mine, back], &Tenport.Tensor.to_list/1) == [[[1.5, 2.5]], [[1.5, 2.5]]]
   end
 
@@ -115,7 +149,11 @@ defmodule Tenport.Nx.CompilerTest do
     row = Tenport.Tensor.ones([1024])
     Nx.Defn.default_options(compiler: Nx.Defn.Evaluator)
 
-    for layer <- [&apply(Axon.Layers, :layer_norm, [&1, &2, &2]), fn x, _ -> apply(Axon.Activations, :softmax, [x]) end, fn x, _ -> apply(Axon.Activations, :gelu, [x]) end] do
+    for layer <- [
+          &apply(Axon.Layers, :layer_norm, [&1, &2, &2]),
+          fn x, _ -> apply(Axon.Activations, :softmax, [x]) end,
+          fn x, _ -> apply(Axon.Activations, :gelu, [x]) end
+        ] do
       traced = &Tenport.Nx.from_nx(layer.(Tenport.Nx.to_nx(&1), Tenport.Nx.to_nx(&2)))
       assert %{steps: [_], arena_bytes: 0} = Tenport.explain(traced, [x, row])
     end

@@ -6,17 +6,31 @@ defmodule Tenport.Nx.ConformanceTest do
   @free_signs ~w(Nx.LinAlg.eigh/2 Nx.LinAlg.qr/2 Nx.LinAlg.svd/2)
 
   defp verdict(label, steps) do
-    wrong = for {{_, expected}, {false, got}} <- Enum.zip(steps, Doctests.run(steps)), do: {got, expected}
+    wrong =
+      for {{_, expected}, {false, got}} <- Enum.zip(steps, Doctests.run(steps)),
+          do: {got, expected}
+
     all? = &Enum.all?(wrong, fn {got, expected} -> &1.(got, expected) end)
 
     cond do
-      wrong == [] -> :exact
+      wrong == [] ->
+        :exact
+
       # The loosest is pinv, where Nx's own iterative SVD is off in the fifth digit.
-      all?.(&Doctests.close?(&1, &2, if(label =~ "pinv", do: 1.0e-4, else: 1.0e-5))) -> :within_tolerance
-      hd(String.split(label)) in @free_signs and all?.(&Doctests.close?(&1, &2, 1.0e9)) -> :free_signs
-      elem(hd(wrong), 0) =~ ~r/Tenport has no (f8|f8_e4m3fn|[su][24]) type/ -> :missing_type
-      all?.(&(&1 =~ "Singular matrix" and &2 =~ "singular matrix")) -> :own_error
-      true -> {:failed, wrong}
+      all?.(&Doctests.close?(&1, &2, if(label =~ "pinv", do: 1.0e-4, else: 1.0e-5))) ->
+        :within_tolerance
+
+      hd(String.split(label)) in @free_signs and all?.(&Doctests.close?(&1, &2, 1.0e9)) ->
+        :free_signs
+
+      elem(hd(wrong), 0) =~ ~r/Tenport has no (f8|f8_e4m3fn|[su][24]) type/ ->
+        :missing_type
+
+      all?.(&(&1 =~ "Singular matrix" and &2 =~ "singular matrix")) ->
+        :own_error
+
+      true ->
+        {:failed, wrong}
     end
   end
 
@@ -33,8 +47,13 @@ defmodule Tenport.Nx.ConformanceTest do
       assert for({label, {:failed, wrong}} <- verdicts, do: {label, wrong}) == []
       groups = Enum.group_by(verdicts, &elem(&1, 1), &elem(&1, 0))
       assert length(groups.exact) > 950
-      IO.puts("\n#{length(verdicts)} doctests with #{inspect(unquote(compiler))}: #{length(groups.exact)} exact")
-      for {kind, labels} <- Map.delete(groups, :exact), do: IO.puts("  #{length(labels)} #{kind}: #{Enum.join(labels, ", ")}")
+
+      IO.puts(
+        "\n#{length(verdicts)} doctests with #{inspect(unquote(compiler))}: #{length(groups.exact)} exact"
+      )
+
+      for {kind, labels} <- Map.delete(groups, :exact),
+          do: IO.puts("  #{length(labels)} #{kind}: #{Enum.join(labels, ", ")}")
     end
   end
 
@@ -45,7 +64,11 @@ defmodule Tenport.Nx.ConformanceTest do
     {z, _} = Nx.Random.normal(Nx.Random.key(1), shape: {2, 5, 4}, type: :c64)
 
     matrices =
-      [[[0, 1, 2], [1, 0, 2], [2, 2, 3]], [[[2, 5], [5, 6]], [[1, 0], [0, 4]]], [[-3, 2, 1], [0, 1, 1], [0, 0, -1]]] ++
+      [
+        [[0, 1, 2], [1, 0, 2], [2, 2, 3]],
+        [[[2, 5], [5, 6]], [[1, 0], [0, 4]]],
+        [[-3, 2, 1], [0, 1, 1], [0, 0, -1]]
+      ] ++
         [[[1, 0, 0], [0, 1, 0], [0, 0, -1]], [[2, 0, 0], [0, 3, 0], [0, 0, -1], [0, 0, 0]]]
 
     for x <- [z | Enum.map(matrices, &Nx.tensor/1)] do

@@ -6,7 +6,12 @@ defmodule Tenport.Nx.ModelsTest do
   @compiled [compiler: Tenport.Nx.Compiler]
 
   defp example(name, arguments) do
-    {output, status} = System.cmd("elixir", ["examples/nx/#{name}.exs" | arguments], cd: @root, stderr_to_stdout: true)
+    {output, status} =
+      System.cmd("elixir", ["examples/nx/#{name}.exs" | arguments],
+        cd: @root,
+        stderr_to_stdout: true
+      )
+
     assert status == 0, output
     output
   end
@@ -23,13 +28,19 @@ defmodule Tenport.Nx.ModelsTest do
   defp load(name) do
     {:ok, loaded} = Bumblebee.load_model(repository(name))
     {:local, path} = repository("expected.safetensors")
-    {loaded, Map.new(Tenport.Safetensors.load(path), fn {key, x} -> {key, Tenport.Nx.to_nx(x)} end)}
+
+    {loaded,
+     Map.new(Tenport.Safetensors.load(path), fn {key, x} -> {key, Tenport.Nx.to_nx(x)} end)}
   end
 
   defp assert_matches(got, want) do
     largest = &(&1 |> Nx.abs() |> Nx.reduce_max() |> Nx.to_number())
     error = largest.(Nx.subtract(got, want))
-    IO.puts("\nlargest difference from transformers: #{error}, among values up to #{largest.(want)}")
+
+    IO.puts(
+      "\nlargest difference from transformers: #{error}, among values up to #{largest.(want)}"
+    )
+
     assert error < 1.0e-3 * max(1, largest.(want) / 100)
   end
 
@@ -39,19 +50,41 @@ defmodule Tenport.Nx.ModelsTest do
     test "MiniLM, compiled and eager" do
       {%{model: model, params: params}, want} = load("all-MiniLM-L6-v2")
       inputs = %{"input_ids" => want["ids"], "attention_mask" => want["mask"]}
-      for options <- [@compiled, []], do: assert_matches(Axon.predict(model, params, inputs, options).hidden_state, want["hidden"])
+
+      for options <- [@compiled, []],
+          do:
+            assert_matches(
+              Axon.predict(model, params, inputs, options).hidden_state,
+              want["hidden"]
+            )
     end
 
     test "ResNet-50" do
       {%{model: model, params: params}, want} = load("resnet-50")
-      assert_matches(Axon.predict(model, params, want["pixels"], @compiled).logits, want["logits"])
+
+      assert_matches(
+        Axon.predict(model, params, want["pixels"], @compiled).logits,
+        want["logits"]
+      )
     end
 
     test "distilgpt2 streams the same greedy tokens, and updates its cache in place" do
       {%{model: model, params: params, spec: spec}, want} = load("distilgpt2")
       {:ok, config} = Bumblebee.load_generation_config(repository("distilgpt2"))
-      generate = Bumblebee.Text.Generation.build_generate(model, spec, Bumblebee.configure(config, max_new_tokens: 32))
-      inputs = %{"input_ids" => want["prompt"], "attention_mask" => Nx.broadcast(1, {1, 5}), "seed" => Nx.tensor([0])}
+
+      generate =
+        Bumblebee.Text.Generation.build_generate(
+          model,
+          spec,
+          Bumblebee.configure(config, max_new_tokens: 32)
+        )
+
+      inputs = %{
+        "input_ids" => want["prompt"],
+        "attention_mask" => Nx.broadcast(1, {1, 5}),
+        "seed" => Nx.tensor([0])
+      }
+
       hooks = %{token: &send(self(), hd(Nx.to_list(&1.token_id)))}
       result = Nx.Defn.jit_apply(generate, [params, inputs], [hooks: hooks] ++ @compiled)
 
@@ -63,7 +96,11 @@ defmodule Tenport.Nx.ModelsTest do
 
       in_place =
         for {_, _, _, %{handle: handle}} <- :ets.tab2list(connection.functions),
-            do: Enum.count(Tenport.Request.call(connection, ["explain", handle.id], handle)["steps"], &(&1["name"] in ["overwrite", "put_slice, in place"]))
+            do:
+              Enum.count(
+                Tenport.Request.call(connection, ["explain", handle.id], handle)["steps"],
+                &(&1["name"] in ["overwrite", "put_slice, in place"])
+              )
 
       assert Enum.max(in_place) >= 12
     end
@@ -71,17 +108,31 @@ defmodule Tenport.Nx.ModelsTest do
     @tag :real_weights
     @tag :tmp_dir
     test "the examples", %{tmp_dir: folder} do
-      sentences = ["A man is playing a guitar.", "Someone strums an instrument on a quiet street corner at night."]
-      assert [_, batches, cosine] = Regex.run(~r/100 callers got their own sentence, in (\d+) batches\ncosine: (.*)/, example("serving", sentences))
+      sentences = [
+        "A man is playing a guitar.",
+        "Someone strums an instrument on a quiet street corner at night."
+      ]
+
+      assert [_, batches, cosine] =
+               Regex.run(
+                 ~r/100 callers got their own sentence, in (\d+) batches\ncosine: (.*)/,
+                 example("serving", sentences)
+               )
+
       assert String.to_integer(batches) < 100
       assert_in_delta String.to_float(cosine), 0.382794, 1.0e-4
 
       {:local, path} = repository("expected.json")
-      %{"text" => text, "label" => label, "logit" => logit} = apply(Jason, :decode!, [File.read!(path)])
+
+      %{"text" => text, "label" => label, "logit" => logit} =
+        apply(Jason, :decode!, [File.read!(path)])
+
       assert example("generate", ["The Erlang virtual machine"]) =~ text
 
       image = Path.join(folder, "an image.ppm")
+
       File.write!(image, ["P6 256 256 255\n" | for(y <- 0..255, x <- 0..255, do: <<x, y, x * y>>)])
+
       assert [_, got] = Regex.run(~r/^(\S+) #{label}$/m, example("classify", [image]))
       assert_in_delta String.to_float(got), logit, 1.0e-3
     end

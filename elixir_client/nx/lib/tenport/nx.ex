@@ -31,8 +31,14 @@ defmodule Tenport.Nx do
   def from_nx(tensor, opts \\ [])
 
   def from_nx(%Nx.Tensor{type: {:c, _}}, _opts),
-    do: Error.raise!(:unsupported, "from_nx: Tenport.Tensor has no complex dtype; take Nx.real and Nx.imag")
+    do:
+      Error.raise!(
+        :unsupported,
+        "from_nx: Tenport.Tensor has no complex dtype; take Nx.real and Nx.imag"
+      )
 
   def from_nx(%Nx.Tensor{data: %Backend{value: value}}, _opts), do: Tensor.detach(value)
-  def from_nx(%Nx.Tensor{} = tensor, opts), do: Value.tensor(Nx.devectorize(tensor), Backend.init(opts))
+
+  def from_nx(%Nx.Tensor{} = tensor, opts),
+    do: Value.tensor(Nx.devectorize(tensor), Backend.init(opts))
 end

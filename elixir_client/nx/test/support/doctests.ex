@@ -6,7 +6,10 @@ defmodule Tenport.Nx.Doctests do
   @doc "`{label, [{code, expected}]}` for each doctest."
   def of(module) do
     {:docs_v1, _, _, _, moduledoc, _, entries} = Code.fetch_docs(module)
-    docs = for {{_, name, arity}, _, _, %{"en" => text}, _} <- entries, do: {"#{name}/#{arity}", text}
+
+    docs =
+      for {{_, name, arity}, _, _, %{"en" => text}, _} <- entries, do: {"#{name}/#{arity}", text}
+
     docs = for(%{"en" => text} <- [moduledoc], do: {"moduledoc", text}) ++ docs
 
     for {name, text} <- docs,
@@ -48,12 +51,21 @@ defmodule Tenport.Nx.Doctests do
   end
 
   defp step({code, expected}, {binding, env} = context) do
-    {{value, binding, env}, _} = Code.with_diagnostics(fn -> Code.eval_quoted_with_env(Code.string_to_quoted!(code), binding, env) end)
+    {{value, binding, env}, _} =
+      Code.with_diagnostics(fn ->
+        Code.eval_quoted_with_env(Code.string_to_quoted!(code), binding, env)
+      end)
 
     cond do
-      expected == "" -> {{true, ""}, {binding, env}}
-      expected =~ ~r/\A(#[A-Z]|\*\* )/ -> {{inspect(value) == expected, inspect(value)}, {binding, env}}
-      true -> {{value === elem(Code.eval_string(expected, binding, env), 0), inspect(value)}, {binding, env}}
+      expected == "" ->
+        {{true, ""}, {binding, env}}
+
+      expected =~ ~r/\A(#[A-Z]|\*\* )/ ->
+        {{inspect(value) == expected, inspect(value)}, {binding, env}}
+
+      true ->
+        {{value === elem(Code.eval_string(expected, binding, env), 0), inspect(value)},
+         {binding, env}}
     end
   rescue
     error ->

@@ -18,6 +18,7 @@ from tenport.lru import Lru
 
 _PRELUDE = resources.files(__package__).joinpath("prelude.cuh").read_text()
 WORKSPACE_BYTES = 32 << 20
+_IDLE_BYTES = 128 << 20
 
 
 def _unpooled(size: int) -> Any:
@@ -40,7 +41,7 @@ class Context:
             _unpooled if os.environ.get("TENPORT_CUDA_POOL") == "off" else self.pool.malloc
         )
         self._arena: Any = None
-        self._arena_bytes = 0
+        self._arena_bytes = self._pool_bytes = 0
         self._modules: Lru[driver.Module] = Lru(1024)
         self._compiling: dict[str, Future[bytes]] = {}
         self._compilers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "tenport-nvrtc")
@@ -65,12 +66,18 @@ class Context:
     def allocate(self, size: int) -> Any:
         """The pool hands memory out in stream order, so it may be dropped while still in use."""
         try:
-            return self._malloc(size)
+            memory = self._malloc(size)
         except cupy.cuda.memory.OutOfMemoryError:
             free, total = self._device.mem_info
             if limit := self.pool.get_limit():
                 free, total = min(free, limit - self.pool.used_bytes()), min(total, limit)
             raise out_of_memory(size, free, f"the GPU's {total}") from None
+        if self.pool.total_bytes() > self._pool_bytes:
+            # No idle block was large enough. With sizes that keep growing, none ever will be.
+            if self.pool.free_bytes() > max(_IDLE_BYTES, self.pool.used_bytes()):
+                self.pool.free_all_blocks()
+            self._pool_bytes = self.pool.total_bytes()
+        return memory
 
     def arena(self, size: int) -> int:
         """One arena serves every plan, since the stream runs one at a time."""
@@ -91,6 +98,7 @@ class Context:
     def trim(self) -> None:
         self._arena, self._arena_bytes = None, 0
         self.pool.free_all_blocks()
+        self._pool_bytes = self.pool.total_bytes()
 
     def copy(self, target: int, source: int, size: int) -> None:
         arguments = c_uint64(target), c_uint64(source), c_size_t(size), self.stream

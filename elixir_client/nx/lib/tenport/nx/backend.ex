@@ -19,7 +19,8 @@ defmodule Tenport.Nx.Backend do
   def init(opts), do: Error.options!(opts, [:device, :server], "Tenport.Nx.Backend")
 
   @impl true
-  def constant(out, number, place), do: Value.wrap(Lower.run(:constant, out, [number], place), out)
+  def constant(out, number, place),
+    do: Value.wrap(Lower.run(:constant, out, [number], place), out)
 
   @impl true
   def from_binary(out, binary, place), do: Value.wrap(Value.from_binary(binary, out, place), out)
@@ -78,14 +79,20 @@ defmodule Tenport.Nx.Backend do
     Stream.map(0..(count - 1)//1, fn batch ->
       rows = min(size, total - batch * size)
       piece = Nx.slice_along_axis(tensor, batch * size, rows)
-      whole = if rows == size, do: piece, else: Nx.concatenate([piece, Nx.slice_along_axis(tensor, 0, size - rows)])
+
+      whole =
+        if rows == size,
+          do: piece,
+          else: Nx.concatenate([piece, Nx.slice_along_axis(tensor, 0, size - rows)])
+
       Value.wrap(Value.map(whole.data.value, &Tensor.detach/1), out)
     end)
   end
 
   @impl true
   @spec from_pointer(term(), term(), term(), keyword(), keyword()) :: no_return()
-  def from_pointer(_pointer, _type, _shape, _backend_opts, _opts), do: no_pointers!("from_pointer")
+  def from_pointer(_pointer, _type, _shape, _backend_opts, _opts),
+    do: no_pointers!("from_pointer")
 
   @impl true
   @spec to_pointer(Nx.Tensor.t(), keyword()) :: no_return()
@@ -93,18 +100,28 @@ defmodule Tenport.Nx.Backend do
 
   @spec no_pointers!(String.t()) :: no_return()
   defp no_pointers!(name),
-    do: Error.raise!(:unsupported, "#{name}: Tenport's data is in another process, out of a pointer's reach")
+    do:
+      Error.raise!(
+        :unsupported,
+        "#{name}: Tenport's data is in another process, out of a pointer's reach"
+      )
 
   @impl true
   def block(struct, out, args, fun) do
     cond do
-      not Lower.Blocks.native?(struct, args) -> apply(fun, [struct | args])
-      is_tuple(out) -> wrap_all(Lower.Blocks.run(struct, Tuple.to_list(out), args, place(args)), out)
-      true -> Value.wrap(hd(Lower.Blocks.run(struct, [out], args, place(args))), out)
+      not Lower.Blocks.native?(struct, args) ->
+        apply(fun, [struct | args])
+
+      is_tuple(out) ->
+        wrap_all(Lower.Blocks.run(struct, Tuple.to_list(out), args, place(args)), out)
+
+      true ->
+        Value.wrap(hd(Lower.Blocks.run(struct, [out], args, place(args))), out)
     end
   end
 
-  defp wrap_all(values, out), do: values |> Enum.zip_with(Tuple.to_list(out), &Value.wrap/2) |> List.to_tuple()
+  defp wrap_all(values, out),
+    do: values |> Enum.zip_with(Tuple.to_list(out), &Value.wrap/2) |> List.to_tuple()
 
   @impl true
   def reduce(out, tensor, acc, opts, fun),
@@ -114,11 +131,13 @@ defmodule Tenport.Nx.Backend do
   def window_reduce(out, tensor, acc, sizes, opts, fun),
     do: eager(:window_reduce, out, [tensor, acc, sizes, opts, Program.reducer(fun, out.type)])
 
-  for {name, arity} <- Nx.Backend.behaviour_info(:callbacks), not Module.defines?(__MODULE__, {name, arity}) do
+  for {name, arity} <- Nx.Backend.behaviour_info(:callbacks),
+      not Module.defines?(__MODULE__, {name, arity}) do
     [out | args] = Macro.generate_arguments(arity, __MODULE__)
 
     @impl true
-    def unquote(name)(unquote(out), unquote_splicing(args)), do: eager(unquote(name), unquote(out), unquote(args))
+    def unquote(name)(unquote(out), unquote_splicing(args)),
+      do: eager(unquote(name), unquote(out), unquote(args))
   end
 
   defp eager(op, out, args) do

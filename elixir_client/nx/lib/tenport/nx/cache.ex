@@ -22,7 +22,11 @@ defmodule Tenport.Nx.Cache do
 
   defp store(key, value) do
     if :ets.info(__MODULE__, :size) >= @capacity do
-      oldest = __MODULE__ |> :ets.select([{{:_, {:"$1", :_}}, [], [:"$1"]}]) |> Enum.min_by(&:atomics.get(&1, 1))
+      oldest =
+        __MODULE__
+        |> :ets.select([{{:_, {:"$1", :_}}, [], [:"$1"]}])
+        |> Enum.min_by(&:atomics.get(&1, 1))
+
       :ets.match_delete(__MODULE__, {:_, {oldest, :_}})
     end
 

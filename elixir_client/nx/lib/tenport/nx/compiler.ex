@@ -29,7 +29,9 @@ defmodule Tenport.Nx.Compiler do
         result = fun.(vars)
         program = Program.new(Composite.flatten_list(vars), [result], Map.keys(hooks))
         read = MapSet.new(Program.reads(program.instructions ++ program.outputs))
-        {Plan.new(program), Enum.map(program.params, &(&1 in read && &1)), Program.outline(result)}
+
+        {Plan.new(program), Enum.map(program.params, &(&1 in read && &1)),
+         Program.outline(result)}
       end)
 
     &Enum.map(&1, fn args ->

@@ -14,13 +14,26 @@ defmodule Tenport.Nx.Lower do
             sqrt rsqrt cbrt erf erfc abs bitwise_not ceil floor negate round sign
             count_leading_zeros population_count)a
   @tests [:is_nan, :is_infinity]
-  @elementwise @arithmetic ++ @comparisons ++ @logical ++ @unary ++ @tests ++
+  @elementwise @arithmetic ++
+                 @comparisons ++
+                 @logical ++
+                 @unary ++
+                 @tests ++
                  ~w(erf_inv real imag conjugate as_type bitcast select clip)a
   @windows ~w(window_sum window_product window_max window_min)a
 
   # Ops that treat the two parts of a complex number alike, and which of their arguments are data.
-  @by_part Map.new(~w(reshape squeeze broadcast transpose reverse slice gather sum window_sum concatenate stack)a, &{&1, [0]})
-           |> Map.merge(%{pad: [0, 1], put_slice: [0, 2], select: [1, 2], indexed_add: [0, 2], indexed_put: [0, 2]})
+  @by_part Map.new(
+             ~w(reshape squeeze broadcast transpose reverse slice gather sum window_sum concatenate stack)a,
+             &{&1, [0]}
+           )
+           |> Map.merge(%{
+             pad: [0, 1],
+             put_slice: [0, 2],
+             select: [1, 2],
+             indexed_add: [0, 2],
+             indexed_put: [0, 2]
+           })
 
   @doc "Whether the op works element by element, on operands of any shape."
   @spec elementwise?(atom()) :: boolean()
@@ -29,10 +42,13 @@ defmodule Tenport.Nx.Lower do
   @spec run(atom(), Nx.Tensor.t(), list(), keyword()) :: Value.t()
   def run(op, out, args, place) do
     value =
-      if complex?([out | args]), do: complex(op, out, args, place), else: real(op, out, args, place)
+      if complex?([out | args]),
+        do: complex(op, out, args, place),
+        else: real(op, out, args, place)
 
     if elementwise?(op) and op != :select,
-      do: value |> Value.solid(out.type, place) |> Value.map(&Value.cast(&1, Value.dtype(out.type))),
+      do:
+        value |> Value.solid(out.type, place) |> Value.map(&Value.cast(&1, Value.dtype(out.type))),
       else: fit(value, out, place)
   end
 
@@ -63,7 +79,8 @@ defmodule Tenport.Nx.Lower do
     end
   end
 
-  defp real(op, out, [a, b], place) when op in @arithmetic, do: apply(Tensor, op, pair(a, b, out.type, place))
+  defp real(op, out, [a, b], place) when op in @arithmetic,
+    do: apply(Tensor, op, pair(a, b, out.type, place))
 
   defp real(op, _out, [a, b], place) when op in @comparisons do
     # No type holds both a u64 and a signed integer, so the server compares those as they are.
@@ -75,30 +92,58 @@ defmodule Tenport.Nx.Lower do
   defp real(op, _out, args, place) when op in @logical or op in @tests,
     do: apply(Tensor, op, Enum.map(args, &Value.tensor(&1, place)))
 
-  defp real(op, out, [x], place) when op in @unary, do: apply(Tensor, op, [Value.tensor(x, out.type, place)])
+  defp real(op, out, [x], place) when op in @unary,
+    do: apply(Tensor, op, [Value.tensor(x, out.type, place)])
+
   defp real(:erf_inv, out, [x], place), do: Ops.erf_inv(Value.tensor(x, out.type, place))
-  defp real(op, out, [x], place) when op in [:as_type, :real, :conjugate], do: Value.as(x, out.type, place)
-  defp real(:imag, out, [x], place), do: Tensor.zeros(Value.tensor(x, place).shape, options(out, place))
-  defp real(:bitcast, out, [x], place), do: Tensor.bitcast(Value.tensor(x, place), Value.dtype(out.type))
+
+  defp real(op, out, [x], place) when op in [:as_type, :real, :conjugate],
+    do: Value.as(x, out.type, place)
+
+  defp real(:imag, out, [x], place),
+    do: Tensor.zeros(Value.tensor(x, place).shape, options(out, place))
+
+  defp real(:bitcast, out, [x], place),
+    do: Tensor.bitcast(Value.tensor(x, place), Value.dtype(out.type))
 
   defp real(:select, out, [mask, a, b], place),
     do: apply(Tensor, :select, [Value.tensor(mask, place) | pair(a, b, out.type, place)])
 
   defp real(:clip, out, [x, low, high], place),
-    do: Tensor.clip(Value.tensor(x, out.type, place), Value.as(low, out.type, place), Value.as(high, out.type, place))
+    do:
+      Tensor.clip(
+        Value.tensor(x, out.type, place),
+        Value.as(low, out.type, place),
+        Value.as(high, out.type, place)
+      )
 
-  defp real(:constant, out, [number], place), do: Tensor.full(out.shape, Value.number(number, out.type), options(out, place))
+  defp real(:constant, out, [number], place),
+    do: Tensor.full(out.shape, Value.number(number, out.type), options(out, place))
+
   defp real(:tensor, _out, [tensor], place), do: Value.of(tensor, place)
 
   defp real(:iota, out, [axis], place),
-    do: Tensor.iota(out.shape, [axis: axis, dtype: if(Nx.size(out) < 2 ** 31, do: :s32, else: :s64)] ++ place)
+    do:
+      Tensor.iota(
+        out.shape,
+        [axis: axis, dtype: if(Nx.size(out) < 2 ** 31, do: :s32, else: :s64)] ++ place
+      )
 
   defp real(:eye, %{shape: shape}, [], place),
-    do: Tensor.equal(Tensor.iota(shape, [axis: -2] ++ place), Tensor.iota(shape, [axis: -1] ++ place))
+    do:
+      Tensor.equal(
+        Tensor.iota(shape, [axis: -2] ++ place),
+        Tensor.iota(shape, [axis: -1] ++ place)
+      )
 
-  defp real(op, out, [x | _], place) when op in [:reshape, :squeeze], do: Tensor.reshape(Value.tensor(x, place), out.shape)
-  defp real(op, _out, [x, axes], place) when op in [:transpose, :reverse], do: apply(Tensor, op, [Value.tensor(x, place), [axes: axes]])
-  defp real(:broadcast, _out, [x, shape, axes], place), do: Tensor.broadcast(Value.tensor(x, place), shape, axes: axes)
+  defp real(op, out, [x | _], place) when op in [:reshape, :squeeze],
+    do: Tensor.reshape(Value.tensor(x, place), out.shape)
+
+  defp real(op, _out, [x, axes], place) when op in [:transpose, :reverse],
+    do: apply(Tensor, op, [Value.tensor(x, place), [axes: axes]])
+
+  defp real(:broadcast, _out, [x, shape, axes], place),
+    do: Tensor.broadcast(Value.tensor(x, place), shape, axes: axes)
 
   defp real(:pad, out, [x, value, config], place),
     do: Tensor.pad(Value.tensor(x, out.type, place), Value.as(value, out.type, place), config)
@@ -107,7 +152,12 @@ defmodule Tenport.Nx.Lower do
     do: Tensor.slice(Value.tensor(x, place), starts(starts, place), lengths, strides: strides)
 
   defp real(:put_slice, out, [x, starts, update], place),
-    do: Tensor.put_slice(Value.tensor(x, out.type, place), starts(starts, place), Value.tensor(update, out.type, place))
+    do:
+      Tensor.put_slice(
+        Value.tensor(x, out.type, place),
+        starts(starts, place),
+        Value.tensor(update, out.type, place)
+      )
 
   defp real(op, out, [tensors, axis], place) when op in [:concatenate, :stack],
     do: apply(Tensor, op, [Enum.map(tensors, &Value.tensor(&1, out.type, place)), [axis: axis]])
@@ -115,7 +165,8 @@ defmodule Tenport.Nx.Lower do
   defp real(:gather, _out, [x, indices, opts], place),
     do: Tensor.gather(Value.tensor(x, place), Value.tensor(indices, place), axes: opts[:axes])
 
-  defp real(op, out, [x, indices, updates, opts], place) when op in [:indexed_add, :indexed_put] do
+  defp real(op, out, [x, indices, updates, opts], place)
+       when op in [:indexed_add, :indexed_put] do
     [x, updates] = Enum.map([x, updates], &Value.tensor(&1, out.type, place))
     apply(Tensor, op, [x, Value.tensor(indices, place), updates, [axes: opts[:axes]]])
   end
@@ -124,13 +175,21 @@ defmodule Tenport.Nx.Lower do
     do: apply(Tensor, op, [Value.tensor(x, place), Keyword.take(opts, [:axes, :keep_axes])])
 
   defp real(op, _out, [x, opts], place) when op in ~w(argmax argmin sort argsort)a,
-    do: apply(Tensor, op, [Value.tensor(x, place), Keyword.take(opts, [:axis, :keep_axis, :tie_break, :direction])])
+    do:
+      apply(Tensor, op, [
+        Value.tensor(x, place),
+        Keyword.take(opts, [:axis, :keep_axis, :tie_break, :direction])
+      ])
 
   defp real(op, out, [x, sizes, opts], place) when op in @windows,
     do: apply(Tensor, op, [Value.tensor(x, out.type, place), sizes, window_options(opts)])
 
-  defp real(op, out, [x, source, initial, sizes, opts], place) when op in [:window_scatter_max, :window_scatter_min] do
-    options = [pick: if(op == :window_scatter_max, do: :max, else: :min)] ++ Keyword.take(opts, [:strides, :padding])
+  defp real(op, out, [x, source, initial, sizes, opts], place)
+       when op in [:window_scatter_max, :window_scatter_min] do
+    options =
+      [pick: if(op == :window_scatter_max, do: :max, else: :min)] ++
+        Keyword.take(opts, [:strides, :padding])
+
     [source, initial] = Enum.map([source, initial], &Value.tensor(&1, out.type, place))
     Ops.window_scatter(Value.tensor(x, place), source, initial, sizes, options)
   end
@@ -142,7 +201,10 @@ defmodule Tenport.Nx.Lower do
 
   defp real(:conv, out, [x, kernel, opts], place) do
     x = Tensor.transpose(Value.tensor(x, out.type, place), axes: opts[:input_permutation])
-    kernel = Tensor.transpose(Value.tensor(kernel, out.type, place), axes: opts[:kernel_permutation])
+
+    kernel =
+      Tensor.transpose(Value.tensor(kernel, out.type, place), axes: opts[:kernel_permutation])
+
     gaps = Enum.map([1, 1 | opts[:input_dilation]], &{0, 0, &1 - 1})
     x = if Enum.all?(opts[:input_dilation], &(&1 == 1)), do: x, else: Tensor.pad(x, 0, gaps)
     back = opts[:output_permutation] |> Enum.with_index() |> Enum.sort() |> Enum.map(&elem(&1, 1))
@@ -161,20 +223,39 @@ defmodule Tenport.Nx.Lower do
   defp real(op, out, args, place), do: either(op, out, args, place)
 
   defp either(:reduce, out, [x, acc, opts, fun], place),
-    do: Fold.reduce(Value.tensor(x, out.type, place), Value.tensor(acc, out.type, place), opts[:axes], fun, out.type)
+    do:
+      Fold.reduce(
+        Value.tensor(x, out.type, place),
+        Value.tensor(acc, out.type, place),
+        opts[:axes],
+        fun,
+        out.type
+      )
 
   defp either(:window_reduce, out, [x, acc, sizes, opts, fun], place) do
     [x, acc] = Enum.map([x, acc], &Value.tensor(&1, out.type, place))
     spread = &Ops.windows(&1, &2, sizes, window_options(opts))
-    windows = if is_tuple(x), do: {spread.(elem(x, 0), elem(acc, 0)), spread.(elem(x, 1), elem(acc, 1))}, else: spread.(x, acc)
+
+    windows =
+      if is_tuple(x),
+        do: {spread.(elem(x, 0), elem(acc, 0)), spread.(elem(x, 1), elem(acc, 1))},
+        else: spread.(x, acc)
+
     Fold.reduce(windows, acc, [tuple_size(sizes)], fun, out.type)
   end
 
-  defp either(:triangular_solve, out, [a, b, opts], place), do: Linalg.triangular_solve(out, a, b, opts, place)
-  defp either(op, out, [x, opts], place) when op in [:fft, :ifft], do: Linalg.fft(out, x, op == :ifft, opts, place)
+  defp either(:triangular_solve, out, [a, b, opts], place),
+    do: Linalg.triangular_solve(out, a, b, opts, place)
+
+  defp either(op, out, [x, opts], place) when op in [:fft, :ifft],
+    do: Linalg.fft(out, x, op == :ifft, opts, place)
 
   defp either(op, _out, args, _place),
-    do: Error.raise!(:unsupported, "Tenport cannot run Nx.#{op}#{if complex?(args), do: " on complex numbers"}")
+    do:
+      Error.raise!(
+        :unsupported,
+        "Tenport cannot run Nx.#{op}#{if complex?(args), do: " on complex numbers"}"
+      )
 
   defp complex(:select, out, [%{type: {:c, _}} = mask | rest], place),
     do: run(:select, out, [truth(mask, place) | rest], place)
@@ -200,14 +281,26 @@ defmodule Tenport.Nx.Lower do
 
   defp complex(op, out, [x | rest], place) when op in [:product, :window_product] do
     reducer = if op == :product, do: :reduce, else: :window_reduce
-    either(reducer, out, [x, Value.wrap({1.0, 0.0}, %{out | shape: {}}) | rest] ++ [:multiply], place)
+
+    either(
+      reducer,
+      out,
+      [x, Value.wrap({1.0, 0.0}, %{out | shape: {}}) | rest] ++ [:multiply],
+      place
+    )
   end
 
   defp complex(:constant, out, [number], _place), do: Value.number(number, out.type)
-  defp complex(op, out, args, place) when op in [:eye, :iota], do: {real(op, out, args, place), 0.0}
+
+  defp complex(op, out, args, place) when op in [:eye, :iota],
+    do: {real(op, out, args, place), 0.0}
+
   defp complex(op, out, args, place) when op in [:as_type, :real, :conjugate, :tensor] do
     value = real(op, out, args, place)
-    if op == :conjugate, do: ComplexMath.run(op, [Value.solid(value, out.type, place)]), else: value
+
+    if op == :conjugate,
+      do: ComplexMath.run(op, [Value.solid(value, out.type, place)]),
+      else: value
   end
 
   defp complex(op, out, args, place) when op in @elementwise do
@@ -236,8 +329,12 @@ defmodule Tenport.Nx.Lower do
   end
 
   defp options(out, place), do: [{:dtype, Value.dtype(out.type)} | place]
-  defp starts(starts, place), do: Enum.map(starts, &if(is_integer(&1), do: &1, else: Value.of(&1, place)))
-  defp window_options(opts), do: [strides: opts[:strides], padding: opts[:padding], dilations: opts[:window_dilations]]
+
+  defp starts(starts, place),
+    do: Enum.map(starts, &if(is_integer(&1), do: &1, else: Value.of(&1, place)))
+
+  defp window_options(opts),
+    do: [strides: opts[:strides], padding: opts[:padding], dilations: opts[:window_dilations]]
 
   # Each group of the batch meets its own filters, just as a group of channels does.
   defp batch_to_channels(x, 1), do: x

@@ -12,14 +12,23 @@ defmodule Tenport.Nx.Plan do
 
   defstruct [:params, :steps, :outputs, :owned]
 
-  @type t :: %__MODULE__{params: [Program.id()], steps: list(), outputs: [Nx.Tensor.t()], owned: [boolean()]}
+  @type t :: %__MODULE__{
+          params: [Program.id()],
+          steps: list(),
+          outputs: [Nx.Tensor.t()],
+          owned: [boolean()]
+        }
   @type context :: %{place: keyword(), hooks: map()}
 
   @doc "`given` has the parameters that the plan may donate."
   @spec new(Program.t(), [Program.id()]) :: t()
   def new(%Program{instructions: instructions, outputs: outputs} = program, given \\ []) do
     mine = MapSet.new(given ++ Enum.flat_map(instructions, &elem(&1, 1)))
-    {steps, _} = instructions |> stages() |> List.foldr({[], MapSet.new(Program.reads(outputs))}, &prepend(&1, &2, mine))
+
+    {steps, _} =
+      instructions
+      |> stages()
+      |> List.foldr({[], MapSet.new(Program.reads(outputs))}, &prepend(&1, &2, mine))
 
     # Whether each output is a handle that nothing else has.
     {owned, _} =
@@ -34,14 +43,24 @@ defmodule Tenport.Nx.Plan do
   # Each pure instruction joins the first segment that comes after all the effects that it needs.
   defp stages(instructions) do
     {levelled, _} =
-      Enum.map_reduce(instructions, {%{}, 0}, fn {kind, ids, _, _} = instruction, {levels, effects} ->
+      Enum.map_reduce(instructions, {%{}, 0}, fn {kind, ids, _, _} = instruction,
+                                                 {levels, effects} ->
         pure? = kind in [:op, :block]
-        level = if pure?, do: Enum.max([0 | Enum.map(Program.reads(instruction), &(levels[&1] || 0))]), else: effects + 1
+
+        level =
+          if pure?,
+            do: Enum.max([0 | Enum.map(Program.reads(instruction), &(levels[&1] || 0))]),
+            else: effects + 1
+
         levels = Enum.into(ids, levels, &{&1, level})
         {{{level, pure?}, instruction}, {levels, if(pure?, do: effects, else: level)}}
       end)
 
-    for {{_, pure?}, group} <- levelled |> Enum.group_by(&elem(&1, 0), &elem(&1, 1)) |> Enum.to_list() |> List.keysort(0),
+    for {{_, pure?}, group} <-
+          levelled
+          |> Enum.group_by(&elem(&1, 0), &elem(&1, 1))
+          |> Enum.to_list()
+          |> List.keysort(0),
         do: if(pure?, do: group, else: hd(group))
   end
 
@@ -57,7 +76,8 @@ defmodule Tenport.Nx.Plan do
     end
   end
 
-  defp prepend(effect, {steps, later}, _mine), do: {[planned(effect) | steps], Enum.into(Program.reads(effect), later)}
+  defp prepend(effect, {steps, later}, _mine),
+    do: {[planned(effect) | steps], Enum.into(Program.reads(effect), later)}
 
   defp planned({:cond, ids, args, {yes, no}}), do: {:cond, ids, args, {new(yes), new(no)}}
 
@@ -71,15 +91,19 @@ defmodule Tenport.Nx.Plan do
 
   @doc "The outputs, as Nx tensors. One may be a number, or share its handle with an input."
   @spec run(t(), Segment.env(), context()) :: [Nx.Tensor.t()]
-  def run(plan, env, context), do: Segment.bind(plan.outputs, Enum.reduce(plan.steps, env, &step(&1, &2, context)))
+  def run(plan, env, context),
+    do: Segment.bind(plan.outputs, Enum.reduce(plan.steps, env, &step(&1, &2, context)))
 
   defp call(plan, values, context), do: run(plan, Map.new(Enum.zip(plan.params, values)), context)
 
   defp step(%Segment{} = segment, env, context), do: Segment.run(segment, env, context.place)
-  defp step({:eager, _, _, _} = instruction, env, context), do: Segment.step(instruction, env, context.place)
+
+  defp step({:eager, _, _, _} = instruction, env, context),
+    do: Segment.step(instruction, env, context.place)
 
   defp step({kind, ids, args, details}, env, context),
-    do: Enum.into(Enum.zip(ids, effect(kind, Segment.bind(args, env), details, env, context)), env)
+    do:
+      Enum.into(Enum.zip(ids, effect(kind, Segment.bind(args, env), details, env, context)), env)
 
   defp effect(:cond, [test], {yes, no}, env, context) do
     plan = if true?(test), do: yes, else: no
@@ -89,7 +113,12 @@ defmodule Tenport.Nx.Plan do
   defp effect(:while, initial, {first, turn, changes}, _env, context) do
     values = Enum.zip_with(initial, changes, &own(&1, not &2, context))
     last = repeat(hd(call(first, values, context)), values, turn, changes, context)
-    Enum.zip_with(last, changes, &if(&2, do: &1, else: Value.map(&1, fn tensor -> Tensor.detach(tensor) end)))
+
+    Enum.zip_with(
+      last,
+      changes,
+      &if(&2, do: &1, else: Value.map(&1, fn tensor -> Tensor.detach(tensor) end))
+    )
   end
 
   defp effect(:hook, operands, {spec, outline}, _env, context) do
@@ -109,13 +138,19 @@ defmodule Tenport.Nx.Plan do
     unless Nx.compatible?(out, result),
       do: Error.invalid!("runtime_call: the result must be like #{inspect(out)}", result)
 
-    for tensor <- Composite.flatten_list([result]), do: tensor |> argument(context.place) |> Value.map(&Tensor.detach/1)
+    for tensor <- Composite.flatten_list([result]),
+        do: tensor |> argument(context.place) |> Value.map(&Tensor.detach/1)
   end
 
   defp repeat(test, values, turn, changes, context) do
     if true?(test) do
       [again | following] = call(turn, values, context)
-      values = Enum.zip_with([following, tl(turn.owned), changes], fn [x, owned?, changes?] -> own(x, owned? or not changes?, context) end)
+
+      values =
+        Enum.zip_with([following, tl(turn.owned), changes], fn [x, owned?, changes?] ->
+          own(x, owned? or not changes?, context)
+        end)
+
       repeat(again, values, turn, changes, context)
     else
       values
@@ -139,9 +174,14 @@ defmodule Tenport.Nx.Plan do
   def argument(%Nx.Tensor{data: %Backend{value: value}}, place), do: Value.move(value, place)
 
   def argument(%Nx.Tensor{data: %Nx.Defn.Expr{}} = tensor, _place),
-    do: raise(ArgumentError, "cannot pass a tensor expression as argument to defn, got: #{inspect(tensor)}")
+    do:
+      raise(
+        ArgumentError,
+        "cannot pass a tensor expression as argument to defn, got: #{inspect(tensor)}"
+      )
 
-  def argument(other, place), do: other |> Nx.to_tensor() |> Nx.devectorize() |> Value.tensor(place)
+  def argument(other, place),
+    do: other |> Nx.to_tensor() |> Nx.devectorize() |> Value.tensor(place)
 
   @doc "The container that the plan's outputs make."
   @spec results(t(), Segment.env(), Nx.Container.t(), context()) :: Nx.Container.t()
@@ -149,7 +189,11 @@ defmodule Tenport.Nx.Plan do
     do: fill(outline, Enum.zip_with(run(plan, env, context), plan.owned, &own(&1, &2, context)))
 
   defp fill(outline, values) do
-    {container, []} = Composite.traverse(outline, values, fn like, [value | rest] -> {Value.wrap(value, like), rest} end)
+    {container, []} =
+      Composite.traverse(outline, values, fn like, [value | rest] ->
+        {Value.wrap(value, like), rest}
+      end)
+
     container
   end
 end

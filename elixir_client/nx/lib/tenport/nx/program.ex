@@ -44,13 +44,21 @@ defmodule Tenport.Nx.Program do
   defp reducer_of(params, body) do
     program = new(params, [body], [])
 
-    for {kind, _, _, details} <- program.instructions, kind != :op or not Lower.elementwise?(elem(details, 0)) do
+    for {kind, _, _, details} <- program.instructions,
+        kind != :op or not Lower.elementwise?(elem(details, 0)) do
       name = if kind == :op, do: elem(details, 0), else: kind
-      Error.raise!(:unsupported, "a reducer on Tenport must be elementwise, but this one uses #{name}")
+
+      Error.raise!(
+        :unsupported,
+        "a reducer on Tenport must be elementwise, but this one uses #{name}"
+      )
     end
 
     case program do
-      %{instructions: [{:op, [id], [%{data: {:ref, a}}, %{data: {:ref, b}}], {op, _}}], outputs: [%{data: {:ref, id}}]}
+      %{
+        instructions: [{:op, [id], [%{data: {:ref, a}}, %{data: {:ref, b}}], {op, _}}],
+        outputs: [%{data: {:ref, id}}]
+      }
       when op in @associative and a != b ->
         op
 
@@ -68,7 +76,9 @@ defmodule Tenport.Nx.Program do
 
   defp nested(state, body) do
     {outputs, inner} = body.(%{state | instructions: []})
-    {%__MODULE__{instructions: Enum.reverse(inner.instructions), outputs: outputs}, %{state | next: inner.next}}
+
+    {%__MODULE__{instructions: Enum.reverse(inner.instructions), outputs: outputs},
+     %{state | next: inner.next}}
   end
 
   # Flattens expressions that have parameters of their own, here bound to `operands`.
@@ -97,8 +107,13 @@ defmodule Tenport.Nx.Program do
 
   defp node(:parameter, [position], _expr, state), do: {elem(state.params, position), state}
   defp node(:metadata, [inner, _], expr, state), do: [inner] |> all(state) |> like(expr)
-  defp node(:constant, [n], %{shape: {}} = expr, state), do: {Value.wrap(Value.number(n, expr.type), expr), state}
-  defp node(:tensor, [%{shape: {}} = t], %{shape: {}} = expr, state), do: {Value.wrap(Value.of(t, []), expr), state}
+
+  defp node(:constant, [n], %{shape: {}} = expr, state),
+    do: {Value.wrap(Value.number(n, expr.type), expr), state}
+
+  defp node(:tensor, [%{shape: {}} = t], %{shape: {}} = expr, state),
+    do: {Value.wrap(Value.of(t, []), expr), state}
+
   defp node(:tensor, [tensor], expr, state), do: operation(:tensor, expr, [plain(tensor)], state)
 
   defp node(:elem, [tuple, position], _expr, state) do
@@ -121,7 +136,11 @@ defmodule Tenport.Nx.Program do
 
   defp node(:while, [initial, params, test, body], expr, state) do
     {operands, state} = all([initial], state)
-    like(unroll(operands, test, body, state, 0) || loop(operands, params, test, body, state), expr)
+
+    like(
+      unroll(operands, test, body, state, 0) || loop(operands, params, test, body, state),
+      expr
+    )
   end
 
   defp node(:runtime_call, [input, fun, out, opts], expr, state) do
@@ -140,7 +159,8 @@ defmodule Tenport.Nx.Program do
   end
 
   # Nx 0.12 has these two in the place of :hook.
-  defp node(:attach_token, [token, data], expr, state), do: [data] |> all(elem(one(token, state), 1)) |> like(expr)
+  defp node(:attach_token, [token, data], expr, state),
+    do: [data] |> all(elem(one(token, state), 1)) |> like(expr)
 
   defp node(:token, [%{hooks: hooks}], _expr, state),
     do: {[], List.foldr(hooks, state, &hook(&1.expr, {:named, &1.name, &1.callback}, &2))}
@@ -148,9 +168,13 @@ defmodule Tenport.Nx.Program do
   defp node(op, _args, expr, state) do
     {args, state} = Tree.apply_args(expr, :scope, state, &one/2)
 
-    if op in @counting and expr.shape == {} and Nx.Type.integer?(expr.type) and Enum.all?(args, &is_integer(known(&1))) do
-      scalars = for arg <- args, do: Nx.tensor(known(arg), type: arg.type, backend: Nx.BinaryBackend)
-      {Value.wrap(Nx.to_number(apply(Nx.BinaryBackend, op, [template(expr) | scalars])), expr), state}
+    if op in @counting and expr.shape == {} and Nx.Type.integer?(expr.type) and
+         Enum.all?(args, &is_integer(known(&1))) do
+      scalars =
+        for arg <- args, do: Nx.tensor(known(arg), type: arg.type, backend: Nx.BinaryBackend)
+
+      {Value.wrap(Nx.to_number(apply(Nx.BinaryBackend, op, [template(expr) | scalars])), expr),
+       state}
     else
       operation(op, expr, args, state)
     end
@@ -169,23 +193,33 @@ defmodule Tenport.Nx.Program do
     {operands, state} = all([watched], state)
 
     case spec do
-      {:named, name, nil} -> if name in state.hooks, do: emit_hook(watched, spec, operands, state), else: state
-      _ -> emit_hook(watched, spec, operands, state)
+      {:named, name, nil} ->
+        if name in state.hooks, do: emit_hook(watched, spec, operands, state), else: state
+
+      _ ->
+        emit_hook(watched, spec, operands, state)
     end
   end
 
-  defp emit_hook(watched, spec, operands, state), do: elem(emit(:hook, [], operands, {spec, outline(watched)}, state), 1)
+  defp emit_hook(watched, spec, operands, state),
+    do: elem(emit(:hook, [], operands, {spec, outline(watched)}, state), 1)
 
   # Runs a loop now, if counting alone decides it and it is short. Otherwise nil.
   defp unroll(operands, test, body, state, turns) do
     {[again], tested} = scope([test], operands, state)
 
     cond do
-      known(again) == 0 -> {operands, tested}
-      known(again) == nil or turns == @unrolled_turns -> nil
+      known(again) == 0 ->
+        {operands, tested}
+
+      known(again) == nil or turns == @unrolled_turns ->
+        nil
+
       true ->
         {operands, next} = scope([body], operands, tested)
-        if (next.next - state.next) * (turns + 1) <= @unrolled_instructions, do: unroll(operands, test, body, next, turns + 1)
+
+        if (next.next - state.next) * (turns + 1) <= @unrolled_instructions,
+          do: unroll(operands, test, body, next, turns + 1)
     end
   end
 
@@ -217,7 +251,11 @@ defmodule Tenport.Nx.Program do
         both = yes.instructions ++ no.instructions
 
         if length(both) <= @selected_instructions and Enum.all?(both, &harmless?/1),
-          do: select(test, Enum.zip(yes.outputs, no.outputs), %{state | instructions: Enum.reverse(both, state.instructions)}),
+          do:
+            select(test, Enum.zip(yes.outputs, no.outputs), %{
+              state
+              | instructions: Enum.reverse(both, state.instructions)
+            }),
           else: emit(:cond, yes.outputs, [test], {yes, no}, state)
 
       number ->
@@ -232,7 +270,9 @@ defmodule Tenport.Nx.Program do
     end)
   end
 
-  defp harmless?({:op, _, _, {op, out}}) when op in [:quotient, :remainder, :pow], do: Nx.Type.float?(out.type)
+  defp harmless?({:op, _, _, {op, out}}) when op in [:quotient, :remainder, :pow],
+    do: Nx.Type.float?(out.type)
+
   defp harmless?({:op, _, _, {op, _}}), do: op in @harmless or Lower.elementwise?(op)
   defp harmless?(_instruction), do: false
 
@@ -240,28 +280,43 @@ defmodule Tenport.Nx.Program do
   defp hoist(bodies, state) do
     needs = Enum.map(bodies, &certain([&1], state.seen))
 
-    for need <- needs, {id, expr} <- need, is_map_key(state.certain, id) or Enum.all?(needs, &is_map_key(&1, id)), reduce: state do
+    for need <- needs,
+        {id, expr} <- need,
+        is_map_key(state.certain, id) or Enum.all?(needs, &is_map_key(&1, id)),
+        reduce: state do
       state -> elem(one(expr, state), 1)
     end
   end
 
   # The nodes that evaluating `exprs` is certain to reach, apart from those in `seen`.
-  defp certain(exprs, seen), do: exprs |> Composite.flatten_list() |> Enum.reduce(%{}, &reach(&1, seen, &2))
+  defp certain(exprs, seen),
+    do: exprs |> Composite.flatten_list() |> Enum.reduce(%{}, &reach(&1, seen, &2))
 
   defp reach(%{data: %Expr{id: id, op: op, args: args}} = expr, seen, found) do
     cond do
-      is_map_key(found, id) or is_map_key(seen, id) or op == :fun -> found
-      op == :cond -> reach(args |> hd() |> hd() |> elem(0), seen, Map.put(found, id, expr))
-      true -> expr |> Tree.apply_args(:scope, Map.put(found, id, expr), &{&1, reach(&1, seen, &2)}) |> elem(1)
+      is_map_key(found, id) or is_map_key(seen, id) or op == :fun ->
+        found
+
+      op == :cond ->
+        reach(args |> hd() |> hd() |> elem(0), seen, Map.put(found, id, expr))
+
+      true ->
+        expr
+        |> Tree.apply_args(:scope, Map.put(found, id, expr), &{&1, reach(&1, seen, &2)})
+        |> elem(1)
     end
   end
 
   defp emit(kind, outs, args, details, state) do
     {operands, state} = Enum.map_reduce(outs, state, &define/2)
-    {operands, %{state | instructions: [{kind, ids(operands), args, details} | state.instructions]}}
+
+    {operands,
+     %{state | instructions: [{kind, ids(operands), args, details} | state.instructions]}}
   end
 
-  defp define(like, state), do: {%{plain(like) | data: {:ref, state.next}}, %{state | next: state.next + 1}}
+  defp define(like, state),
+    do: {%{plain(like) | data: {:ref, state.next}}, %{state | next: state.next + 1}}
+
   defp ids(operands), do: for(%{data: {:ref, id}} <- operands, do: id)
   defp like({operands, state}, %{type: {:tuple, _}}), do: {operands, state}
   defp like({[operand], state}, _expr), do: {operand, state}

@@ -8,7 +8,12 @@ defmodule Tenport.Nx.Segment do
   defstruct [:jit, :kept, :donated, :outputs]
 
   @type env :: %{Program.id() => Value.t()}
-  @type t :: %__MODULE__{jit: Jit.t(), kept: [Program.id()], donated: [Program.id()], outputs: [Program.id()]}
+  @type t :: %__MODULE__{
+          jit: Jit.t(),
+          kept: [Program.id()],
+          donated: [Program.id()],
+          outputs: [Program.id()]
+        }
 
   @spec new([Program.instruction()], [Program.id()], [Program.id()], [Program.id()]) :: t()
   def new(instructions, kept, donated, outputs) do
@@ -26,7 +31,12 @@ defmodule Tenport.Nx.Segment do
 
   @spec run(t(), env(), keyword()) :: env()
   def run(segment, env, place) do
-    values = Jit.run(%{segment.jit | place: place}, [fetch(env, segment.kept), fetch(env, segment.donated)])
+    values =
+      Jit.run(%{segment.jit | place: place}, [
+        fetch(env, segment.kept),
+        fetch(env, segment.donated)
+      ])
+
     Map.merge(env, Map.new(Enum.zip(segment.outputs, values)))
   end
 
@@ -45,7 +55,9 @@ defmodule Tenport.Nx.Segment do
 
   @doc "Operands, with each reference replaced by its value."
   @spec bind(term(), env()) :: term()
-  def bind(%Nx.Tensor{data: {:ref, id}} = operand, env), do: Value.wrap(Map.fetch!(env, id), operand)
+  def bind(%Nx.Tensor{data: {:ref, id}} = operand, env),
+    do: Value.wrap(Map.fetch!(env, id), operand)
+
   def bind(list, env) when is_list(list), do: Enum.map(list, &bind(&1, env))
   def bind(other, _env), do: other
 end

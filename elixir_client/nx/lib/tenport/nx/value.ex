@@ -15,12 +15,16 @@ defmodule Tenport.Nx.Value do
 
   @doc "The dtype of a type, or of each part of a complex one."
   @spec dtype(Nx.Type.t()) :: Dtype.t()
-  for kind <- [:s, :u, :f, :bf], bits <- [8, 16, 32, 64], "#{kind}#{bits}" not in ~w(f8 bf8 bf32 bf64) do
+  for kind <- [:s, :u, :f, :bf],
+      bits <- [8, 16, 32, 64],
+      "#{kind}#{bits}" not in ~w(f8 bf8 bf32 bf64) do
     def dtype({unquote(kind), unquote(bits)}), do: unquote(:"#{kind}#{bits}")
   end
 
   def dtype({:c, bits}), do: dtype({:f, div(bits, 2)})
-  def dtype(type), do: Error.raise!(:unsupported, "Tenport has no #{Nx.Type.to_string(type)} type")
+
+  def dtype(type),
+    do: Error.raise!(:unsupported, "Tenport has no #{Nx.Type.to_string(type)} type")
 
   @doc "The value of any Nx tensor. One on another backend is sent to `place`."
   @spec of(Nx.Tensor.t(), keyword()) :: t()
@@ -61,11 +65,20 @@ defmodule Tenport.Nx.Value do
 
   def as(tensor, type, place) do
     case {of(tensor, place), type} do
-      {{re, im}, {:c, _}} -> {cast(re, dtype(type)), cast(im, dtype(type))}
-      {{re, _}, _} -> cast(re, dtype(type))
-      {%Tensor{} = re, {:c, _}} -> {cast(re, dtype(type)), Tensor.zeros(re.shape, [dtype: dtype(type)] ++ place)}
-      {re, {:c, _}} -> {cast(re, dtype(type)), 0.0}
-      {real, _} -> cast(real, dtype(type))
+      {{re, im}, {:c, _}} ->
+        {cast(re, dtype(type)), cast(im, dtype(type))}
+
+      {{re, _}, _} ->
+        cast(re, dtype(type))
+
+      {%Tensor{} = re, {:c, _}} ->
+        {cast(re, dtype(type)), Tensor.zeros(re.shape, [dtype: dtype(type)] ++ place)}
+
+      {re, {:c, _}} ->
+        {cast(re, dtype(type)), 0.0}
+
+      {real, _} ->
+        cast(real, dtype(type))
     end
   end
 
@@ -92,12 +105,16 @@ defmodule Tenport.Nx.Value do
   def cast(number, dtype) when is_value(number) do
     bounds = &hd(Dtype.unpack(&1.(Nx.Type.normalize!(dtype)), dtype))
     {low, high} = {bounds.(&Nx.Type.min_binary/1), bounds.(&Nx.Type.max_binary/1)}
-    %{nan: 0, infinity: high, neg_infinity: low}[number] || number |> trunc() |> max(low) |> min(high)
+
+    %{nan: 0, infinity: high, neg_infinity: low}[number] ||
+      number |> trunc() |> max(low) |> min(high)
   end
 
   @doc "A number, or a `Complex`, as the value of a scalar of `type`."
   @spec number(term(), Nx.Type.t()) :: t()
-  def number(%{re: re, im: im}, {:c, _} = type), do: {cast(re, dtype(type)), cast(im, dtype(type))}
+  def number(%{re: re, im: im}, {:c, _} = type),
+    do: {cast(re, dtype(type)), cast(im, dtype(type))}
+
   def number(%{re: re}, type), do: number(re, type)
   def number(re, {:c, _} = type), do: {cast(re, dtype(type)), 0.0}
   def number(number, type), do: cast(number, dtype(type))

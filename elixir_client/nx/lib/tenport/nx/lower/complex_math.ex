@@ -3,7 +3,10 @@ defmodule Tenport.Nx.Lower.ComplexMath do
   # Elementwise ops on {real, imaginary} pairs. Anything that could lose digits works in f64.
 
   import Kernel, except: [abs: 1]
-  import Tenport.Tensor, only: [abs: 1, add: 2, divide: 2, multiply: 2, negate: 1, select: 3, subtract: 2]
+
+  import Tenport.Tensor,
+    only: [abs: 1, add: 2, divide: 2, multiply: 2, negate: 1, select: 3, subtract: 2]
+
   alias Tenport.{Error, Tensor}
   alias Tenport.Nx.Value
 
@@ -13,13 +16,17 @@ defmodule Tenport.Nx.Lower.ComplexMath do
   def run(:negate, [{a, b}]), do: {negate(a), negate(b)}
   def run(:conjugate, [{a, b}]), do: {a, negate(b)}
   def run(:imag, [{_, b}]), do: b
-  def run(:equal, [{a, b}, {c, d}]), do: Tensor.logical_and(Tensor.equal(a, c), Tensor.equal(b, d))
+
+  def run(:equal, [{a, b}, {c, d}]),
+    do: Tensor.logical_and(Tensor.equal(a, c), Tensor.equal(b, d))
+
   def run(:not_equal, pairs), do: Tensor.logical_not(run(:equal, pairs))
 
   def run(op, [{a, b}]) when op in [:is_nan, :is_infinity],
     do: Tensor.logical_or(apply(Tensor, op, [a]), apply(Tensor, op, [b]))
 
-  def run(op, pairs), do: wide(op, Enum.map(pairs, &Value.map(&1, fn part -> Value.cast(part, :f64) end)))
+  def run(op, pairs),
+    do: wide(op, Enum.map(pairs, &Value.map(&1, fn part -> Value.cast(part, :f64) end)))
 
   defp wide(:multiply, [x, y]), do: times(x, y)
   defp wide(:divide, [x, y]), do: over(x, y)
@@ -32,12 +39,20 @@ defmodule Tenport.Nx.Lower.ComplexMath do
   defp wide(:rsqrt, [z]), do: inverse(sqrt(z))
   defp wide(:cbrt, [z]), do: z |> log() |> scaled(1 / 3) |> exp()
   defp wide(:sigmoid, [z]), do: z |> scaled(-1) |> exp() |> plus(1) |> inverse()
-  defp wide(:sinh, [{a, b}]), do: {multiply(Tensor.sinh(a), Tensor.cos(b)), multiply(Tensor.cosh(a), Tensor.sin(b))}
-  defp wide(:cosh, [{a, b}]), do: {multiply(Tensor.cosh(a), Tensor.cos(b)), multiply(Tensor.sinh(a), Tensor.sin(b))}
+
+  defp wide(:sinh, [{a, b}]),
+    do: {multiply(Tensor.sinh(a), Tensor.cos(b)), multiply(Tensor.cosh(a), Tensor.sin(b))}
+
+  defp wide(:cosh, [{a, b}]),
+    do: {multiply(Tensor.cosh(a), Tensor.cos(b)), multiply(Tensor.sinh(a), Tensor.sin(b))}
+
   defp wide(:cos, [z]), do: wide(:cosh, [turn(z)])
   defp wide(:asinh, [z]), do: log(run(:add, [z, sqrt(plus(times(z, z), 1))]))
   defp wide(:acosh, [z]), do: log(run(:add, [z, times(sqrt(plus(z, 1)), sqrt(plus(z, -1)))]))
-  defp wide(:atanh, [z]), do: scaled(run(:subtract, [log(plus(z, 1)), log(plus(scaled(z, -1), 1))]), 0.5)
+
+  defp wide(:atanh, [z]),
+    do: scaled(run(:subtract, [log(plus(z, 1)), log(plus(scaled(z, -1), 1))]), 0.5)
+
   defp wide(:acos, [z]), do: plus(scaled(wide(:asin, [z]), -1), :math.pi() / 2)
 
   defp wide(:tanh, [{a, b}]) do
@@ -48,21 +63,28 @@ defmodule Tenport.Nx.Lower.ComplexMath do
 
   # f(z) = -i fh(i z)
   for {circular, hyperbolic} <- [sin: :sinh, tan: :tanh, asin: :asinh, atan: :atanh] do
-    defp wide(unquote(circular), [z]), do: unquote(hyperbolic) |> wide([turn(z)]) |> turn() |> scaled(-1)
+    defp wide(unquote(circular), [z]),
+      do: unquote(hyperbolic) |> wide([turn(z)]) |> turn() |> scaled(-1)
   end
 
   defp wide(:pow, [base, exponent]) do
     {re, im} = exp(times(exponent, log(base)))
-    [zero_base, zero_exponent] = for {a, b} <- [base, exponent], do: Tensor.logical_not(Tensor.logical_or(a, b))
+
+    [zero_base, zero_exponent] =
+      for {a, b} <- [base, exponent], do: Tensor.logical_not(Tensor.logical_or(a, b))
+
     {select(zero_base, zero_exponent, re), select(zero_base, 0, im)}
   end
 
-  defp wide(op, _pairs), do: Error.raise!(:unsupported, "Tenport cannot run Nx.#{op} on complex numbers")
+  defp wide(op, _pairs),
+    do: Error.raise!(:unsupported, "Tenport cannot run Nx.#{op} on complex numbers")
 
   defp plus({a, b}, number), do: {add(a, number), b}
   defp scaled({a, b}, by), do: {multiply(a, by), multiply(b, by)}
   defp turn({a, b}), do: {negate(b), a}
-  defp times({a, b}, {c, d}), do: {subtract(multiply(a, c), multiply(b, d)), add(multiply(a, d), multiply(b, c))}
+
+  defp times({a, b}, {c, d}),
+    do: {subtract(multiply(a, c), multiply(b, d)), add(multiply(a, d), multiply(b, c))}
 
   defp over(x, {c, d} = y) do
     length = size(y)

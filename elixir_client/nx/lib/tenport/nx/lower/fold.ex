@@ -14,13 +14,20 @@ defmodule Tenport.Nx.Lower.Fold do
   @spec loops?(atom() | Program.t(), non_neg_integer()) :: boolean()
   def loops?(fun, length), do: not is_atom(fun) and length > 4 * @chunk
 
-  @spec reduce(Value.t(), Value.t(), [non_neg_integer()] | nil, atom() | Program.t(), Nx.Type.t()) :: Value.t()
+  @spec reduce(Value.t(), Value.t(), [non_neg_integer()] | nil, atom() | Program.t(), Nx.Type.t()) ::
+          Value.t()
   def reduce(value, acc, axes, fun, type) do
     %{shape: shape} = first = Value.first(value)
     all = Enum.to_list(0..(length(shape) - 1)//1)
     folded = Enum.sort(axes || all)
     length = Enum.product(Enum.map(folded, &Enum.at(shape, &1)))
-    rows = Value.map(value, &(&1 |> Tensor.transpose(axes: folded ++ (all -- folded)) |> Tensor.reshape([length, -1])))
+
+    rows =
+      Value.map(
+        value,
+        &(&1 |> Tensor.transpose(axes: folded ++ (all -- folded)) |> Tensor.reshape([length, -1]))
+      )
+
     acc = Value.map(acc, &Tensor.broadcast(&1, [1, div(Tensor.numel(first), length)]))
     step = step(fun, %Nx.Tensor{type: type, shape: {}, names: []}, Value.place(first))
 
@@ -36,7 +43,14 @@ defmodule Tenport.Nx.Lower.Fold do
 
   defp step(program, like, place) do
     fn x, acc ->
-      [result] = Segment.evaluate(program.instructions, Map.new(Enum.zip(program.params, [x, acc])), program.outputs, place)
+      [result] =
+        Segment.evaluate(
+          program.instructions,
+          Map.new(Enum.zip(program.params, [x, acc])),
+          program.outputs,
+          place
+        )
+
       value = Value.tensor(result, like.type, place)
       Value.map(value, &Tensor.broadcast(&1, Value.first(acc).shape))
     end
@@ -50,7 +64,8 @@ defmodule Tenport.Nx.Lower.Fold do
     if rem(length, 2) == 1, do: step.(cut(rows, length - 1, 1), folded), else: folded
   end
 
-  defp in_order(rows, acc, length, step), do: Enum.reduce(0..(length - 1)//1, acc, &step.(cut(rows, &1, 1), &2))
+  defp in_order(rows, acc, length, step),
+    do: Enum.reduce(0..(length - 1)//1, acc, &step.(cut(rows, &1, 1), &2))
 
   defp in_chunks(rows, acc, length, step) do
     chunk = Tenport.jit(&in_order(cut(&1, &3, @chunk), &2, @chunk, step))
