@@ -8,6 +8,8 @@ defmodule Tenport.MixProject do
       description: "GPU tensors for Elixir, served by a supervised Python process",
       elixir: "~> 1.17",
       elixirc_paths: if(Mix.env() == :test, do: ["lib", "test/support"], else: ["lib"]),
+      # The tests use ErlPort and telemetry if they are on ERL_LIBS.
+      prune_code_paths: Mix.env() != :test,
       deps: []
     ]
   end

@@ -9,7 +9,10 @@ plt =
 unless File.exists?(plt) do
   IO.puts("Building Dialyzer's table, once")
   File.mkdir_p!(Path.dirname(plt))
-  folders = for app <- ~w(erts kernel stdlib elixir logger)a, do: :code.lib_dir(app) ++ ~c"/ebin"
+
+  folders =
+    for app <- ~w(erts kernel stdlib elixir logger mix)a, do: :code.lib_dir(app) ++ ~c"/ebin"
+
   :dialyzer.run(analysis_type: :plt_build, output_plt: plt, files_rec: folders)
 end
 

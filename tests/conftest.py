@@ -17,6 +17,12 @@ ENGINES = {
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=60, help="how many random graphs to try")
+    parser.addoption("--fuzz", type=int, default=1, help="how many times longer to fuzz")
+
+
+@pytest.fixture
+def effort(request):
+    return request.config.getoption("--fuzz")
 
 
 @pytest.fixture(scope="session", params=ENGINES)

@@ -1,6 +1,8 @@
 """Bad input gets an error that names the cause, and harms nothing."""
 
 import random
+import resource
+import sys
 
 import msgpack
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from cases import CASES
 from helpers import compute, noise, refused, upload
 from tenport import limits
-from tenport.client import on_wire
+from tenport.client import Client, on_wire
 from tenport.errors import TenportError
 from tenport.handlers.registry import HANDLERS
 from tenport.ops.table import OPS
@@ -106,7 +108,7 @@ def test_a_failure_with_no_reply_is_reported_by_the_next_read(client):
         (msgpack.packb([7, "info"]) + b"\0", 7),
         (b"\x93\x07\xa4info", 7),
         (b"\x92\x07\xa2\xff\xfe", 7),
-        (b"\x92\x07" + b"\x91" * 5000 + b"\0", 7),
+        (msgpack.packb([[7], "info"]), None),
         (b"\xdd\x7f\xff\xff\xff\x07", 7),
     ],
     ids=range(9),
@@ -148,11 +150,11 @@ def assert_no_crash(client, *message):
         assert error.code != "internal", f"{message}: {error.message}"
 
 
-def test_fuzzed_requests_never_crash_a_handler(reference):
+def test_fuzzed_requests_never_crash_a_handler(reference, effort):
     rng = random.Random(1)
-    for _ in range(4000):
+    for _ in range(4000 * effort):
         handles = [reference.tensor(X, kind).id for kind in ("tensor", "buffer")]
-        name = rng.choice(sorted(HANDLERS.keys() - {"save", "trim", "hello"}))
+        name = rng.choice(sorted(HANDLERS.keys() - {"save", "trim", "hello", "release_range"}))
         arguments = []
         for kinds in HANDLERS[name].parameters.values():
             tries = [junk(rng, handles) for _ in range(12)]
@@ -163,12 +165,12 @@ def test_fuzzed_requests_never_crash_a_handler(reference):
         assert_no_crash(reference, name, *arguments)
 
 
-def test_fuzzed_ops_never_crash(reference):
+def test_fuzzed_ops_never_crash(reference, effort):
     rng = random.Random(2)
     odd = upload(
         reference, [X, I, noise(), noise(0), noise(2, 0, 3), noise(1, 2, 3, 3), np.uint8([[1]])]
     )
-    for _ in range(6000):
+    for _ in range(6000 * effort):
         case = rng.choice(CASES)
         operands, params = upload(reference, case.operands), dict(case.params)
         options = [p.name for p in OPS[case.name].parameters if not p.is_operand]
@@ -189,3 +191,43 @@ def test_fuzzed_ops_never_crash(reference):
             False,
         )
         assert_no_crash(reference, *message)
+
+
+def test_fuzzed_frames_never_crash_the_decoder(effort):
+    rng = random.Random(3)
+    for _ in range(20_000 * effort):
+        message = [rng.choice([None, 5, b"t"]), "op", *(junk(rng, []) for _ in range(4))]
+        body = bytearray(rng.choice([frames.encode(message), frames.encode_head(message, 0)])[4:])
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(body) + 1)
+            body[at : at + rng.randint(0, 2)] = rng.randbytes(rng.randint(0, 2))
+        try:
+            assert type(frames.decode(body)[1]) is str
+        except TenportError as error:
+            frames.encode([frames.tag_of(body), "error", error.code, error.message])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps a running process with prlimit")
+def test_input_past_a_limit_is_refused_before_it_takes_memory():
+    with Client(plugins=["json"]) as client:
+        with open(f"/proc/{client.process.pid}/statm") as figures:
+            cap = int(figures.read().split()[0]) * resource.getpagesize() + (48 << 20)
+        resource.prlimit(client.process.pid, resource.RLIMIT_AS, (cap, cap))
+        deep = []
+        for _ in range(limits.NESTING + 1):
+            deep = [deep]
+        for message, payload in (
+            (["tensor", client.ids(), [2**41], "u8", "cpu", 2**41], b""),
+            (["tensor", client.ids(), [1] * 100, "u8", "cpu", 1], b"x"),
+            (["op", client.ids(), 1, "eye", {"n": 2**31}, [], "cpu", False], None),
+            (["call", client.ids(), "dumps", [deep]], None),
+            (["chunk", 1], bytes(200 << 20)),
+        ):
+            with refused("limit_exceeded"):
+                client.request(*message, payload=payload)
+        body = b"\x92\x07" + b"\x91" * 100_000 + b"\0"
+        client.channel.send(frames.LENGTH.pack(len(body)) + body)
+        assert client.receive()[:3] == (7, "error", "limit_exceeded")
+        with refused("out_of_memory"):
+            client.op("ones", shape=[2**28])
+        assert client.read(client.op("ones", shape=[])) == 1

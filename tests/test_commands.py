@@ -126,6 +126,20 @@ def test_a_failure_reaches_wait_and_changes_no_buffer(client):
         client.request("wait", submit(client, handle))
 
 
+def test_cancel_stops_a_running_pipeline_and_changes_no_buffer(client):
+    # Left alone, this would run for a minute or more.
+    size = 8192 if client.device == "cuda" else 2048
+    x, count = buffers(client, np.eye(size, dtype=np.float32), [0])
+    stages = [stage("add", [count], count, b=1), *[stage("matmul", [x, x], x)] * 2000]
+    command = submit(client, pipeline(client, *stages))
+    while client.request("poll", command) == "pending":
+        pass
+    client.request("cancel", command)
+    with refused("cancelled", "while it ran"):
+        client.request("wait", command)
+    assert (client.request("poll", command), client.read(count)) == ("cancelled", [0])
+
+
 def test_commands_are_answered_while_a_long_product_runs(client):
     size, repeats = (8192, 40) if client.device == "cuda" else (2048, 8)
     (x,) = buffers(client, np.eye(size, dtype=np.float32))

@@ -187,6 +187,17 @@ def test_backward_passes_through_a_compiled_function_and_what_it_captured(client
     assert (grad(client, w), grad(client, x)) == ([5, 7], [2, 3])
 
 
+def test_a_chain_of_100_000_ops_differentiates(reference):
+    w, first = parameter(reference, 1.0), reference.ids(100_000)
+    for i in range(first, first + 100_000):
+        reference.send(
+            None, "op", i, 1, "add", {}, [i - 1 if i > first else w.id, w.id], None, False
+        )
+    reference.request("backward", first + 99_999)
+    reference.request("release_range", first, first + 100_000)
+    assert grad(reference, w) == 100_001
+
+
 def test_a_freed_intermediate_does_not_break_backward(client):
     w = parameter(client, [3.0])
     square = client.op("multiply", w, w)

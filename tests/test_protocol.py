@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tenport import limits
+from tenport import bridge, limits
 from tenport.handlers.registry import HANDLERS
 
 ROOT = Path(__file__).parent.parent
@@ -37,3 +37,10 @@ def test_the_specification_has_every_request_and_limit():
         assert f"| `{' '.join([name, *handler.parameters])}` |" in text
     for name, value in limits.as_map().items():
         assert f"| `{name}` | {value:,} |" in text
+
+
+def test_the_bridge_gives_the_golden_replies():
+    lines = re.findall(r"^([\w.]+) +(\w+)$", (ROOT / "protocol/golden.txt").read_text(), re.M)
+    bodies = [(name, bytes.fromhex(text)[4:]) for name, text in lines[1:]]
+    got = [reply for name, body in bodies if ".reply" not in name for reply in bridge.request(body)]
+    assert got == [body for name, body in bodies if ".reply" in name]

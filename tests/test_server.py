@@ -116,3 +116,19 @@ def test_a_damaged_kernel_cache_is_rebuilt(tmp_path):
         (entry,) = (tmp_path / "kernels" / "cpu").iterdir()
         assert entry.stat().st_size > 200
         entry.write_bytes(entry.read_bytes()[:100])
+
+
+def test_the_doctor_says_what_is_missing_and_what_mends_it():
+    def doctor(*arguments):
+        source = Path(__file__).parent.parent / "python_port"
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=source, capture_output=True, text=True
+        )
+        return done.returncode, done.stdout
+
+    status, text = doctor("-m", "tenport", "doctor", "--device", "cpu")
+    assert status == 0 and "found    numpy" in text and "a test product is right" in text
+    status, text = doctor("-m", "tenport", "doctor", "--device", "cuda:9")
+    assert status == 1 and 'device "cuda:9" is not available' in text
+    status, text = doctor("-S", "-E", "-m", "tenport", "doctor")
+    assert status == 1 and "MISSING  numpy" in text and '-m pip install "numpy>=' in text

@@ -257,7 +257,7 @@ defmodule Tenport do
   def wait(command, timeout \\ :infinity),
     do: done(fn -> Command.ask(command, "wait", timeout) end)
 
-  @doc "Cancels a command that has not started. One that has is left to finish."
+  @doc "Cancels a command. One that is running stops at its next step, and changes no buffer."
   @spec cancel(Command.t()) :: status()
   def cancel(command), do: done(fn -> Command.ask(command, "cancel", :infinity) end)
 

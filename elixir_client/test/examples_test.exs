@@ -119,21 +119,5 @@ defmodule Tenport.ExamplesTest do
         end
       end
     end
-
-    @tag :installs
-    @tag :tmp_dir
-    test "the client provides its own Python once, for two starts at a time", %{tmp_dir: folder} do
-      env = [
-        {"TENPORT_PYTHON", nil},
-        {"TENPORT_DEVICE", nil},
-        {"TENPORT_CACHE_DIR", Path.join(folder, "a cache")}
-      ]
-
-      run = fn _ -> run_script(["examples/commands.exs"], env) end
-      outputs = for {:ok, output} <- Task.async_stream(1..2, run, timeout: :infinity), do: output
-      assert Enum.any?(outputs, &(&1 =~ "Tenport: installing numpy"))
-      assert [_] = File.ls!(Path.join(folder, "a cache/environments"))
-      refute run.(3) =~ "installing"
-    end
   end
 end

@@ -82,8 +82,16 @@ defmodule Tenport.ProtocolTest do
   test "damaged input is an error, never a crash" do
     :rand.seed(:exsss, 2)
 
-    for _ <- 1..3000 do
+    for _ <- 1..(3000 * String.to_integer(System.get_env("FUZZ", "1"))) do
       whole = IO.iodata_to_binary(Msgpack.encode(term(1)))
+      at = :rand.uniform(byte_size(whole)) - 1
+      <<head::binary-size(^at), _, tail::binary>> = whole
+
+      # Whatever a changed byte decodes to, that must encode and decode to itself.
+      with value when not is_tuple(value) <-
+             Tenport.Error.attempt(fn -> Msgpack.decode(head <> :rand.bytes(1) <> tail) end),
+           do: assert(Msgpack.decode(IO.iodata_to_binary(Msgpack.encode(value))) === value)
+
       cut = binary_part(whole, 0, :rand.uniform(byte_size(whole)) - 1)
       assert_refused(:invalid_argument, "malformed", fn -> Msgpack.decode(cut) end)
     end

@@ -5,9 +5,10 @@ import contextlib
 import gc
 import logging
 import os
+import signal
 import sys
 
-from tenport import watchdog
+from tenport import doctor, watchdog
 
 
 def _descriptors(stdio: bool) -> tuple[int, int]:
@@ -28,8 +29,8 @@ def _descriptors(stdio: bool) -> tuple[int, int]:
     return reader, writer
 
 
-def serve(stdio: bool, plugin_names: list[str], memory_limit: int | None) -> None:
-    reader, writer = _descriptors(stdio)
+def serve(options: argparse.Namespace) -> None:
+    reader, writer = _descriptors(options.stdio)
     # Before NumPy is imported, so that the fork is small and has no threads.
     watchdog.start(reader, writer)
 
@@ -40,23 +41,21 @@ def serve(stdio: bool, plugin_names: list[str], memory_limit: int | None) -> Non
     from tenport.channel import Channel
     from tenport.handlers import plugins
     from tenport.handlers.session import Session
-    from tenport.server import Server
-    from tenport.wire import frames
+    from tenport.server import LogForwarder, Server
 
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     np.seterr(all="ignore")
     channel = Channel(reader, writer)
-    session = Session(memory_limit)
-    server = Server(channel, session)
+    session = Session(options.memory_limit)
+    server = Server(channel, session, options.deadline and options.deadline / 1000)
     logging.basicConfig(
-        level=logging.WARNING, format="%(message)s", handlers=[server.log_handler()]
+        level=logging.WARNING, format="%(message)s", handlers=[LogForwarder(session)]
     )
     logging.captureWarnings(True)
     try:
-        session.plugins = plugins.load(plugin_names)
+        session.plugins = plugins.load(options.plugin)
     except Exception as error:
-        channel.send(
-            frames.encode([None, "error", "plugin_error", plugins.blame("a plugin", error)])
-        )
+        session.notify("error", "plugin_error", plugins.blame("a plugin", error))
         sys.exit(1)
 
     # Compiling makes many small objects and few cycles, so look for cycles less often.
@@ -68,16 +67,23 @@ def serve(stdio: bool, plugin_names: list[str], memory_limit: int | None) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tenport")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
-        "serve", help="answer requests on descriptors 3 and 4"
+    commands = parser.add_subparsers(dest="command", required=True)
+    add = commands.add_parser("serve", help="answer requests on descriptors 3 and 4").add_argument
+    add("--stdio", action="store_true", help="use stdin and stdout instead")
+    add("--plugin", action="append", default=[], help="a module or .py file that `call` may use")
+    add("--memory-limit", type=int, help="the most bytes that tensors may take")
+    add("--deadline", type=int, help="exit if one request runs for this many milliseconds")
+    add = commands.add_parser("doctor", help="check this environment").add_argument
+    add(
+        "--device",
+        default=os.environ.get("TENPORT_DEVICE") or "cpu",
+        help="a device that must work",
     )
-    command.add_argument("--stdio", action="store_true", help="use stdin and stdout instead")
-    command.add_argument(
-        "--plugin", action="append", default=[], help="a module or .py file that `call` may use"
-    )
-    command.add_argument("--memory-limit", type=int, help="the most bytes that tensors may take")
-    arguments = parser.parse_args()
-    serve(arguments.stdio, arguments.plugin, arguments.memory_limit)
+    options = parser.parse_args()
+    if options.command == "serve":
+        serve(options)
+    else:
+        sys.exit(0 if doctor.run(options.device) else 1)
 
 
 if __name__ == "__main__":

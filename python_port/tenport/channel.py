@@ -8,14 +8,10 @@ import threading
 import time
 
 from tenport import limits
-from tenport.wire.frames import LENGTH, Bytes
+from tenport.wire.frames import LENGTH, Bytes, Oversized
 
 _READ_BYTES = 1 << 16
 _PIPE_BYTES = 1 << 20
-
-
-class Oversized(bytes):
-    """The first bytes of a frame that was past the limit. The rest was read and dropped."""
 
 
 class Channel:

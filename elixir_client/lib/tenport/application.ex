@@ -7,6 +7,8 @@ defmodule Tenport.Application do
   def start(_type, _arguments) do
     children = [
       {Registry, keys: :unique, name: Tenport.Registry},
+      %{id: :pg, start: {:pg, :start_link, [Tenport.Pool]}},
+      {DynamicSupervisor, name: Tenport.Remotes},
       {Tenport.Server, name: Tenport.Server}
     ]
 

@@ -36,7 +36,10 @@ defmodule Tenport.Collector do
   def start_link(connection) do
     [young, old, ranges] = for _ <- 1..3, do: :ets.new(__MODULE__, [:public])
     collector = %__MODULE__{young: young, old: old, ranges: ranges, counters: :atomics.new(2, [])}
-    {:ok, pid} = GenServer.start_link(__MODULE__, %{connection | collector: collector})
+
+    {:ok, pid} =
+      GenServer.start_link(__MODULE__, %{connection | collector: collector, timeout: :infinity})
+
     %{collector | pid: pid}
   end
 
@@ -55,15 +58,15 @@ defmodule Tenport.Collector do
   def weight(bytes), do: max(bytes, @least_bytes)
 
   @doc "Counts new handles, whose requests have been sent. May collect the caller and sweep."
-  @spec charge(t(), non_neg_integer()) :: :ok
-  def charge(%{counters: counters} = collector, weight) do
+  @spec charge(t(), non_neg_integer(), timeout()) :: :ok
+  def charge(%{counters: counters} = collector, weight, timeout) do
     if :atomics.add_get(counters, @bytes, weight) > @threshold and
          :atomics.exchange(counters, @bytes, 0) > @threshold do
       full? = rem(:atomics.add_get(counters, @sweeps, 1), @full_every) == 0
       {_, words} = Process.info(self(), :total_heap_size)
       type = if full? or words < @small_heap_words, do: :major, else: :minor
       :erlang.garbage_collect(self(), type: type)
-      ask(collector, {:sweep, full?})
+      ask(collector, {:sweep, full?}, timeout)
     end
 
     :ok
@@ -79,16 +82,16 @@ defmodule Tenport.Collector do
 
   @doc "Collects every process, then sweeps."
   @spec collect(t()) :: :ok
-  def collect(collector), do: ask(collector, :collect)
+  def collect(collector), do: ask(collector, :collect, :infinity)
 
   @doc "Answers a server that is out of memory."
   @spec relieve(t()) :: :ok
   def relieve(collector), do: GenServer.cast(collector.pid, :relieve)
 
-  defp ask(collector, request) do
-    GenServer.call(collector.pid, request, :infinity)
+  defp ask(collector, request, timeout) do
+    GenServer.call(collector.pid, request, timeout)
   catch
-    # The connection has ended, and everything that it held is gone.
+    # The sweep is late, or the connection has ended and all that it held is gone.
     :exit, _ -> :ok
   end
 
@@ -122,6 +125,7 @@ defmodule Tenport.Collector do
       do: Logger.warning("Tenport cannot see garbage collection on this OTP; use free or scope")
 
     sweep(state, true)
+    Tenport.Telemetry.memory(state.connection)
     Process.send_after(self(), :tick, @tick_ms + div(size(state.connection.collector.old), 10))
     {:noreply, %{state | dropped: nil}}
   end

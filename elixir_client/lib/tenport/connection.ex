@@ -2,52 +2,52 @@ defmodule Tenport.Connection do
   @moduledoc false
   # One life of a Python process. This process owns the port and only routes what comes out of it.
   # Callers write to the port themselves, so a full pipe never blocks the replies.
+  #
+  # For a server on another node, `port` is the pid of a Tenport.Relay there. Requests then go
+  # through this process, and replies come straight to their callers.
 
-  use GenServer
+  use GenServer, restart: :temporary
   require Logger
-  alias Tenport.{Collector, Error, Python, Server, Wire}
+  alias Tenport.{Collector, Error, Launcher, Relay, Server, Telemetry, Wire}
 
-  defstruct [
-    :server,
-    :pid,
-    :port,
-    :incarnation,
-    :device,
-    :ids,
-    :busy_wait,
-    :spinner,
-    :signatures,
-    :functions,
-    :collector
-  ]
+  defstruct ~w(server pid port incarnation device timeout busy_wait telemetry? ids spinner
+               signatures functions collector)a
 
   @type t :: %__MODULE__{
           server: pid(),
           pid: pid(),
-          port: port(),
+          port: port() | pid(),
           incarnation: pos_integer(),
           device: String.t() | nil,
-          ids: :atomics.atomics_ref(),
+          timeout: timeout(),
           busy_wait: non_neg_integer(),
+          telemetry?: boolean(),
+          ids: :atomics.atomics_ref(),
           spinner: :atomics.atomics_ref(),
           signatures: :ets.tid(),
           functions: :ets.tid(),
           collector: Collector.t() | nil
         }
 
-  @spec start_link(keyword()) :: {:ok, t()} | {:error, Error.t()}
-  def start_link(options) do
-    case GenServer.start_link(__MODULE__, {self(), options}) do
-      {:ok, pid} ->
-        {:ok, GenServer.call(pid, :describe, :infinity)}
+  # After this much has gone to a relay, the sender waits for it to catch up.
+  @window_bytes 1024 * 1024
+  # The exit status after SIGALRM.
+  @past_deadline 128 + 14
 
-      {:error, {:shutdown, %Error{} = error}} ->
-        {:error, error}
+  @spec start_link({:local, pid(), keyword()} | {:remote, pid()}) :: GenServer.on_start()
+  def start_link(target), do: GenServer.start_link(__MODULE__, target)
 
-      {:error, reason} ->
-        {:error, %Error{code: :server_down, message: "could not start: #{inspect(reason)}"}}
-    end
-  end
+  @doc "The connection behind the result of `start_link/1`. Raises what kept it from starting."
+  @spec started!(term()) :: t()
+  def started!({:ok, pid}), do: GenServer.call(pid, :describe, :infinity)
+  def started!({:error, {:shutdown, %Error{} = error}}), do: raise(error)
+
+  def started!({:error, reason}),
+    do: Error.raise!(:server_down, "could not start: #{inspect(reason)}")
+
+  @doc "Lets `find/1` see the connection. Of two for one server, the second gives way."
+  @spec publish(t()) :: t()
+  def publish(connection), do: GenServer.call(connection.pid, :publish, :infinity)
 
   @spec find({:server, pid()} | {:incarnation, integer()}) :: t() | nil
   def find(key) do
@@ -61,98 +61,133 @@ defmodule Tenport.Connection do
   @spec ended?(t()) :: boolean()
   def ended?(connection), do: :ets.info(connection.signatures, :type) == :undefined
 
-  @impl true
-  def init({server, options}) do
-    command = Python.command(options)
-    Process.flag(:trap_exit, true)
-    port = open(command)
-    send(port, {self(), {:command, Wire.encode(<<>>, ["hello", Wire.version(), true])}})
-    handshake(port, command)
-
-    connection = %__MODULE__{
-      server: server,
-      pid: self(),
-      port: port,
-      incarnation: :rand.uniform(2 ** 48),
-      device: options[:device],
-      ids: :atomics.new(1, []),
-      busy_wait: Server.setting(options, :busy_wait) || 1000,
-      spinner: :atomics.new(1, []),
-      signatures: :ets.new(:signatures, [:public, read_concurrency: true]),
-      functions: :ets.new(:functions, [:public, read_concurrency: true])
-    }
-
-    connection = %{connection | collector: Collector.start_link(connection)}
-    {:ok, _} = Registry.register(Tenport.Registry, {:server, server}, connection)
-
-    {:ok, _} =
-      Registry.register(Tenport.Registry, {:incarnation, connection.incarnation}, connection)
-
-    {:ok, connection}
-  rescue
-    error in Error -> {:stop, {:shutdown, error}}
-  end
-
-  defp open(%{python: python, arguments: arguments, env: env}) do
-    env = for {key, value} <- env, do: {to_charlist(key), to_charlist(value)}
-    options = [:binary, :nouse_stdio, :exit_status, packet: 4, args: arguments, env: env]
-    Port.open({:spawn_executable, python}, options)
-  end
-
-  defp handshake(port, command) do
-    receive do
-      {^port, {:data, frame}} ->
-        case Wire.decode(frame) do
-          [_, "ok", _info] -> :ok
-          [_, "error", code, message] -> raise Error.from_wire(code, message)
-          event -> with :ok <- log(event), do: handshake(port, command)
-        end
-
-      {^port, {:exit_status, _}} ->
-        Error.raise!(:server_down, Python.diagnose(command))
-
-      {:EXIT, _port_or_server, _reason} ->
-        Error.raise!(:server_down, Python.diagnose(command))
-    end
-  end
-
   @doc "The device for data that names none."
   @spec default_device(t()) :: String.t()
   def default_device(connection), do: connection.device || Server.setting([], :device) || "cpu"
 
   @impl true
-  def handle_call(:describe, _from, connection), do: {:reply, connection, connection}
+  def init(target) do
+    Process.flag(:trap_exit, true)
+    {port, sentinel, options} = open(target)
+
+    connection = %__MODULE__{
+      server: elem(target, 1),
+      pid: self(),
+      port: port,
+      incarnation: :rand.uniform(2 ** 48),
+      device: options[:device],
+      timeout: Server.setting(options, :timeout) || :infinity,
+      busy_wait: Server.setting(options, :busy_wait) || 1000,
+      telemetry?: Telemetry.available?(),
+      ids: :atomics.new(2, []),
+      spinner: :atomics.new(1, []),
+      signatures: :ets.new(:signatures, [:public, read_concurrency: true]),
+      functions: :ets.new(:functions, [:public, read_concurrency: true])
+    }
+
+    :atomics.put(connection.ids, 1, options[:first_id] || 0)
+    connection = %{connection | collector: Collector.start_link(connection)}
+
+    {:ok, _} =
+      Registry.register(Tenport.Registry, {:incarnation, connection.incarnation}, connection)
+
+    Telemetry.emit(connection, [:server, :start], %{system_time: System.system_time()}, %{})
+    {:ok, %{connection: connection, sentinel: sentinel, unconfirmed: 0}}
+  rescue
+    error in Error -> {:stop, {:shutdown, error}}
+  end
+
+  defp open({:local, _server, options}) do
+    {port, sentinel} = Launcher.start(options, &log/1)
+    {port, sentinel, options}
+  end
+
+  defp open({:remote, server}) do
+    {relay, options} = Relay.open(server)
+    Process.monitor(relay)
+    {relay, nil, options}
+  end
 
   @impl true
-  def handle_info({port, {:data, frame}}, %{port: port} = connection) do
-    case Wire.tag(frame) do
-      nil ->
-        event(Wire.decode(frame), connection)
+  def handle_call(:describe, _from, state), do: {:reply, state.connection, state}
 
-      tag ->
-        to = :erlang.binary_to_term(tag)
-        send(to, {to, frame})
-        {:noreply, connection}
+  def handle_call(:publish, _from, %{connection: connection} = state) do
+    Registry.register(Tenport.Registry, {:server, connection.server}, connection)
+
+    case find({:server, connection.server}) do
+      %{pid: pid} = first when pid != self() -> {:stop, :shutdown, first, state}
+      _ -> {:reply, connection, state}
     end
   end
 
-  def handle_info({port, {:exit_status, status}}, %{port: port} = connection),
-    do: stop("exited with status #{status}", connection)
-
-  def handle_info({:EXIT, _port_or_collector, reason}, connection),
-    do: stop("was lost (#{inspect(reason)})", connection)
-
-  defp stop(what, connection) do
-    Logger.warning("Tenport: the Python process #{what}. The next call starts a new one.")
-    {:stop, {:shutdown, what}, connection}
+  def handle_call({:write, frame}, _from, %{connection: %{port: relay}} = state) do
+    unconfirmed = state.unconfirmed + IO.iodata_length(frame)
+    full? = unconfirmed > @window_bytes
+    Relay.write(relay, frame, full?)
+    {:reply, :ok, %{state | unconfirmed: if(full?, do: 0, else: unconfirmed)}}
   end
 
-  defp event([nil, "fatal", reason], connection),
-    do: stop("stopped, because #{reason}", connection)
+  @impl true
+  def handle_info({port, {:data, frame}}, %{connection: %{port: port}} = state) do
+    case Wire.tag(frame) do
+      nil ->
+        event(Wire.decode(frame), state)
 
-  defp event(event, connection) do
-    if event == [nil, "pressure"], do: Collector.relieve(connection.collector), else: log(event)
-    {:noreply, connection}
+      tag ->
+        to = :erlang.binary_to_term(tag)
+        :erlang.send(to, {to, frame}, [:noconnect])
+        {:noreply, state}
+    end
+  end
+
+  def handle_info({port, {:exit_status, status}}, %{connection: %{port: port}} = state) do
+    Launcher.dismiss(state.sentinel)
+
+    stop(
+      if(status == @past_deadline,
+        do: "ran past its deadline",
+        else: "exited with status #{status}"
+      ),
+      state
+    )
+  end
+
+  def handle_info({:DOWN, _, _, _relay, {:shutdown, what}}, state) when is_binary(what),
+    do: stop(what, state)
+
+  def handle_info({:DOWN, _, _, _relay, reason}, state),
+    do: stop("was lost (#{inspect(reason)})", state)
+
+  def handle_info({:EXIT, _port_or_collector, reason}, state),
+    do: stop("was lost (#{inspect(reason)})", state)
+
+  def handle_info(_from_the_sentinel, state), do: {:noreply, state}
+
+  defp stop(what, state) do
+    Logger.warning("Tenport: the Python process #{what}. The next call starts a new one.")
+
+    Telemetry.emit(state.connection, [:server, :stop], %{system_time: System.system_time()}, %{
+      reason: what
+    })
+
+    {:stop, {:shutdown, what}, state}
+  end
+
+  defp event([nil, "fatal", reason], state), do: stop("stopped, because #{reason}", state)
+
+  defp event(event, %{connection: connection} = state) do
+    case event do
+      [nil, "pressure"] ->
+        Collector.relieve(connection.collector)
+
+      [nil, "compiled", device, steps, seconds] ->
+        Telemetry.compiled(connection, device, steps, seconds)
+
+      _ ->
+        log(event)
+    end
+
+    {:noreply, state}
   end
 
   defp log([nil, "log", level, logger, text]) do

@@ -46,7 +46,7 @@ defmodule Tenport.Handle do
         {handles, result}
       end
 
-    Collector.charge(collector, total_weight(handles))
+    Collector.charge(collector, total_weight(handles), connection.timeout)
     {handles, result}
   end
 

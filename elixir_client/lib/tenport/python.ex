@@ -13,12 +13,14 @@ defmodule Tenport.Python do
     setting = &Server.setting(options, &1)
 
     python =
-      if named = setting.(:python), do: executable!(named), else: provide(requirements(setting))
+      if named = setting.(:python),
+        do: executable!(named),
+        else: bundled() || provide(requirements(setting))
 
     env = Map.new(setting.(:env) || [], fn {key, value} -> {to_string(key), to_string(value)} end)
 
     flags =
-      for {flag, key} <- [plugin: :plugins, "memory-limit": :memory_limit],
+      for {flag, key} <- [plugin: :plugins, "memory-limit": :memory_limit, deadline: :deadline],
           value <- List.wrap(setting.(key)),
           do: "--#{flag}=#{value}"
 
@@ -42,6 +44,29 @@ defmodule Tenport.Python do
       System.cmd(python, ["-c", probe], env: env, stderr_to_stdout: true, cd: source())
 
     String.trim("#{python} stopped while starting the server.\n#{output}")
+  end
+
+  @doc "The folder of the environment that suits `options`, which is built if need be."
+  @spec environment(keyword()) :: String.t()
+  def environment(options),
+    do: Path.expand("../..", provide(requirements(&Server.setting(options, &1))))
+
+  defp bundled do
+    python = Application.app_dir(:tenport, "priv/environment/bin/python")
+
+    case {File.read_link(python), File.exists?(python)} do
+      {{:error, _}, _} ->
+        nil
+
+      {_, true} ->
+        python
+
+      {{:ok, _}, false} ->
+        Error.raise!(
+          :server_down,
+          "#{python} leads to no interpreter; install the Python that this release was built with, at the same path"
+        )
+    end
   end
 
   defp source, do: Application.app_dir(:tenport, "priv/python")

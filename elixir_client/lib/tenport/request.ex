@@ -2,7 +2,7 @@ defmodule Tenport.Request do
   @moduledoc false
   # The caller's side of the port. A reply comes to an alias, so a late one is dropped.
 
-  alias Tenport.{Connection, Error, Wire}
+  alias Tenport.{Connection, Error, Telemetry, Wire}
 
   @doc """
   Sends a request that needs no reply.
@@ -12,23 +12,27 @@ defmodule Tenport.Request do
   """
   @spec cast(Connection.t(), list(), term(), binary() | nil) :: :ok
   def cast(connection, message, hold, payload \\ nil) do
-    write(connection, Wire.encode(nil, message, payload), :infinity)
+    start = Telemetry.start(connection)
+    write(connection, Wire.encode(nil, message, payload), deadline(connection.timeout))
+    Telemetry.request(connection, start, message, false)
     __MODULE__.alive(hold)
   end
 
   @doc "Sends a request and gives its reply. Options: `:payload` and `:timeout`."
   @spec call(Connection.t(), list(), term(), keyword()) :: term()
   def call(connection, message, hold \\ nil, options \\ []) do
-    deadline = deadline(options[:timeout] || :infinity)
+    deadline = deadline(options[:timeout] || connection.timeout)
+    start = Telemetry.start(connection)
     tag = :erlang.monitor(:process, connection.pid, alias: :demonitor)
 
     try do
-      frame = Wire.encode(:erlang.term_to_binary(tag, [:local]), message, options[:payload])
+      frame = Wire.encode(pack(tag, connection), message, options[:payload])
       write(connection, frame, deadline)
       await(tag, deadline, nil, spin_until(connection))
     after
       :erlang.demonitor(tag, [:flush])
       flush(tag)
+      Telemetry.request(connection, start, message, true)
       __MODULE__.alive(hold)
     end
   end
@@ -36,6 +40,18 @@ defmodule Tenport.Request do
   @doc "Does nothing, out of the compiler's sight, so that its argument is live until here."
   @spec alive(term()) :: :ok
   def alive(_term), do: :ok
+
+  # The local form is the faster, and survives a change of this node's name.
+  defp pack(tag, %{port: port}) when is_port(port), do: :erlang.term_to_binary(tag, [:local])
+  defp pack(tag, _remote), do: :erlang.term_to_binary(tag)
+
+  # For a server on another node, one process sends everything, which keeps the requests in order.
+  defp write(%{port: relay} = connection, frame, deadline) when is_pid(relay) do
+    GenServer.call(connection.pid, {:write, frame}, left(deadline))
+  catch
+    :exit, {:timeout, _} -> timeout!()
+    :exit, _ -> closed!(connection)
+  end
 
   defp write(connection, frame, :infinity) do
     Port.command(connection.port, frame)
@@ -79,11 +95,8 @@ defmodule Tenport.Request do
           [_, "data", _left, piece] -> await(tag, deadline, append(data, piece), nil)
         end
 
-      {:DOWN, ^tag, _, _, {:shutdown, what}} when is_binary(what) ->
-        down!(what)
-
-      {:DOWN, ^tag, _, _, _} ->
-        down!("has stopped")
+      {:DOWN, ^tag, _, _, reason} ->
+        down!(reason)
     after
       if(spin, do: 0, else: left(deadline)) ->
         {_, until} = spin || timeout!()
@@ -117,10 +130,12 @@ defmodule Tenport.Request do
   @spec closed!(Connection.t()) :: no_return()
   defp closed!(connection) do
     monitor = Process.monitor(connection.pid)
-    receive do: ({:DOWN, ^monitor, _, _, _} -> down!("has stopped"))
+    receive do: ({:DOWN, ^monitor, _, _, reason} -> down!(reason))
   end
 
-  @spec down!(String.t()) :: no_return()
-  defp down!(what),
+  @spec down!(term()) :: no_return()
+  defp down!({:shutdown, what}) when is_binary(what),
     do: Error.raise!(:server_down, "the Python process #{what}; the next call starts a new one")
+
+  defp down!(_reason), do: down!({:shutdown, "has stopped"})
 end

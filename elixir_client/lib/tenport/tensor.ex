@@ -115,8 +115,26 @@ defmodule Tenport.Tensor do
   defp field(%__MODULE__{} = tensor, key), do: Map.fetch!(tensor, key)
   defp field(other, _key), do: Error.invalid!("expected a tensor", other)
 
-  @doc "The tensor on `device`. A parameter that moves becomes a new parameter there."
-  @spec to(t(), String.t()) :: t()
+  @doc """
+  The tensor on `device`. A parameter that moves becomes a new parameter there.
+
+  With `server:`, and perhaps `device:`, in place of the device, it copies the values to another
+  server, which may be on another node. They pass through the caller, and take no history along.
+  """
+  @spec to(t(), String.t() | keyword()) :: t()
+  def to(tensor, opts) when is_list(opts) do
+    {connection, device} =
+      Context.place(Error.options!(opts, [:server, :device], "to") ++ [server: server(tensor)])
+
+    if connection.server == server(tensor),
+      do: to(tensor, device),
+      else:
+        from_binary(to_binary(tensor), tensor.shape, tensor.dtype,
+          server: connection.server,
+          device: device
+        )
+  end
+
   def to(tensor, device), do: derive(tensor, "move", [Context.device!(device)])
 
   @doc "The same values as a new parameter, which collects a gradient from `backward/1`."

@@ -58,11 +58,15 @@ def memory(session: Session) -> Any:
     }
 
 
-@request
-def trim(session: Session) -> None:
+def return_memory(session: Session) -> None:
     gc.collect()
     for backend in session.devices.opened():
         backend.trim()
+
+
+@request
+def trim(session: Session) -> None:
+    return_memory(session)
     session.peak_bytes = session.live_bytes
 
 

@@ -1,6 +1,7 @@
 """Compiled functions: traced from ordinary ops on placeholders, then run with one message."""
 
 import statistics
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from tenport.runtime.values import Operand, Tensor, TensorType, node_of, tensor_
 
 class Compiled:
     nbytes = 0
+    is_built = False
 
     def __init__(self, function: Function, kinds: list[Kind], captured: list[Tensor]) -> None:
         self.function, self.kinds, self.captured = function, kinds, captured
@@ -88,6 +90,10 @@ def run(session: Session, first: int, count: int, function: int, operands: Items
     compiled.check(kinds)
     if count != len(target.types):
         raise invalid(f"gives {len(target.types)} results, but {count} handles were named")
+    if not compiled.is_built:
+        start = time.perf_counter()
+        steps, compiled.is_built = len(target.executable.steps()), True
+        session.notify("compiled", target.backend.name, steps, time.perf_counter() - start)
     if plain and not compiled.captured:
         results = target.run(arguments)
     else:

@@ -29,6 +29,7 @@ class Command:
 
     def __init__(self, work: Callable[[], None]) -> None:
         self.status = "pending"
+        self.is_cancelling = False
         self.work: Callable[[], None] | None = work
         self._error: TenportError | None = None
         self._waiters: list[Waiter] = []
@@ -44,7 +45,7 @@ class Command:
         with self._lock:
             if self.status != only_if:
                 return
-            cancelled = only_if == "pending"
+            cancelled = error is not None and error.code == "cancelled"
             self.status = "cancelled" if cancelled else "failed" if error else "completed"
             self._error, self.work = error, None
             waiters, self._waiters = self._waiters, []
@@ -115,4 +116,6 @@ def wait(session: Session, command: int) -> Later:
 @request
 def cancel(session: Session, command: int) -> None:
     error = TenportError("cancelled", f"command {command} was cancelled before it ran")
-    session.get(command, Command).finish(error, only_if="pending")
+    found = session.get(command, Command)
+    found.is_cancelling = True
+    found.finish(error, only_if="pending")

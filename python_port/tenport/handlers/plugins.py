@@ -18,8 +18,6 @@ from tenport.handlers.session import Session
 from tenport.runtime.values import Tensor, tensor_type
 from tenport.wire import frames
 
-_MAX_DEPTH = 64
-
 
 def load(names: Iterable[str]) -> dict[str, ModuleType]:
     """Each name is an importable module, or the path of a `.py` file."""
@@ -63,8 +61,8 @@ def _find(session: Session, name: str) -> Callable[..., Any]:
 
 
 def _mapped(value: Any, leaf: Callable[[Any], Any], depth: int = 0) -> Any:
-    if depth > _MAX_DEPTH:
-        raise too_large(f"a value is nested past the limit of {_MAX_DEPTH} levels")
+    if depth > limits.NESTING:
+        raise too_large(f"a value is nested past the limit of {limits.NESTING} levels")
     if isinstance(value, dict):
         return {key: _mapped(item, leaf, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

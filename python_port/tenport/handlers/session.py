@@ -50,6 +50,8 @@ class Later:
 class Session:
     # Puts a command at the end of the server's queue.
     schedule: Callable[[Any], None]
+    # Sends the client an event.
+    notify: Callable[..., None]
 
     def __init__(self, memory_limit: int | None = None) -> None:
         self.devices = Devices(Budget(memory_limit, lambda: self.live_bytes))

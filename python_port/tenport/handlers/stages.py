@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tenport.backends import interrupt
 from tenport.errors import TenportError, invalid, mismatch, show
 from tenport.graph import Graph, Node, describe, placeholder, weak_literal
 from tenport.handlers.session import Buffer, Session, one_device
@@ -125,5 +126,6 @@ def run_stages(session: Session, stages: Sequence[Stage]) -> None:
     )
     results = session.functions.fetch(key, make).run([b.data for b in buffers])
     backend.synchronize()
+    interrupt.check()
     for buffer, result in zip(written, results):
         buffer.data = result.data

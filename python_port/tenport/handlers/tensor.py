@@ -199,3 +199,8 @@ def free(session: Session, handles: Items) -> None:
 @request
 def release(session: Session, handles: Items) -> None:
     session.drop(_ids(handles))
+
+
+@request
+def release_range(session: Session, start: int, stop: int) -> None:
+    session.drop([handle for handle in list(session.handles) if start <= handle < stop])

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgpack
 
-from tenport.errors import invalid
+from tenport.errors import invalid, too_large
 
 VERSION = 1
 LENGTH = struct.Struct(">I")
@@ -14,8 +14,13 @@ LENGTH = struct.Struct(">I")
 RAW = 0xC1
 _RAW_HEAD = struct.Struct(">IBH")
 _TENSOR = 1
+_TAGS = (type(None), int, bytes)
 
 Bytes = bytes | bytearray | memoryview
+
+
+class Oversized(bytes):
+    """The first bytes of a frame that was past the limit. The rest was read and dropped."""
 
 
 class Reference(int):
@@ -52,10 +57,14 @@ def decode(body: Bytes) -> tuple[Any, ...]:
         body, payload = view[3:end], view[end:]
     try:
         message = msgpack.unpackb(body, use_list=False, strict_map_key=False, ext_hook=_extension)
+    except (msgpack.StackError, MemoryError):
+        raise too_large("a message is nested too deeply, or holds too much, to decode") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise invalid(f"malformed message: {error or type(error).__name__}") from None
+        raise invalid(f"malformed message: {str(error)[:100] or type(error).__name__}") from None
     if type(message) is not tuple or len(message) < 2 or type(message[1]) is not str:
         raise invalid("malformed message: it must be an array that starts with a tag and a name")
+    if type(tag := message[0]) not in _TAGS or (type(tag) is bytes and len(tag) > 255):
+        raise invalid("malformed message: a tag is nil, an integer, or up to 255 bytes")
     return message if payload is None else (*message, payload)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tenport.backends import interrupt
 from tenport.backends.base import StepReport
 from tenport.backends.cpu.reference import function_of
 from tenport.backends.planned import Binding, Faults, report
@@ -88,6 +89,7 @@ class Fused:
         memory, words = self._bind(arguments)
         where = address(words)
         for action in self._actions:
+            interrupt.check()
             action(memory, where)
         return [
             _retyped(memory[word], node)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tenport.backends import interrupt
 from tenport.backends.base import StepReport
 from tenport.backends.cpu.reference import Function, function_of
 from tenport.dtypes import Array
@@ -76,6 +77,8 @@ class Interpreter:
             return [self._direct(*arguments)]
         values = [*arguments, *self._blank]
         for function, reads, slot, dead in self._calls:
+            if interrupt.is_wanted:
+                interrupt.check()
             values[slot] = function(*[values[i] for i in reads])
             for i in dead:
                 values[i] = None

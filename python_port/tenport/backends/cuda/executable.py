@@ -5,6 +5,7 @@ must follow addresses that change. A generated kernel's node is given its new pa
 call cannot be, so once one of its addresses has moved it is launched directly, between recordings.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tenport.backends import interrupt
 from tenport.backends.base import StepReport
 from tenport.backends.cuda import driver
 from tenport.backends.cuda.context import Context
@@ -25,6 +27,9 @@ from tenport.graph import Graph
 
 # Fewer steps than this are launched faster than a graph is.
 _WORTH_RECORDING = 3
+# In multiplications: some tens of milliseconds of f32 on a large GPU.
+_LONG_WORK = 1 << 40
+_MULTIPLIES_A_BYTE = 8
 _IDLE_CYCLES_A_STEP = 80_000
 _IDLE = """
 extern "C" __global__ void kernel(s64 cycles) {
@@ -189,9 +194,23 @@ class CudaExecutable:
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         memory, words = self._bind(arguments)
-        for action in self._program_for(words):
-            action(words)
+        if interrupt.is_wanted and self._is_long:
+            # What is queued on a GPU cannot be taken back, so long work is queued step by step.
+            for step in self._sequence:
+                self._context.synchronize()
+                interrupt.check()
+                step(words)
+        else:
+            for action in self._program_for(words):
+                action(words)
         return [memory[word] for word in self._plan.results]
+
+    @functools.cached_property
+    def _is_long(self) -> bool:
+        steps = self._plan.steps
+        products = [s.node for s in steps if isinstance(s, LibraryStep) and s.node.op == "matmul"]
+        work = sum(node.size * node.inputs[0].shape[-1] for node in products)
+        return work + _MULTIPLIES_A_BYTE * sum(report(step).bytes for step in steps) > _LONG_WORK
 
     def _program_for(self, words: Words) -> Sequence[Callable[[Words], None]]:
         before, self._words = self._words, words

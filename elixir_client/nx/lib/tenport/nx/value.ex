@@ -140,8 +140,9 @@ defmodule Tenport.Nx.Value do
   def move(value, place) do
     map(value, fn tensor ->
       cond do
-        place[:server] && GenServer.whereis(place[:server]) != Tensor.server(tensor) ->
-          Tensor.from_binary(Tensor.to_binary(tensor), tensor.shape, tensor.dtype, place)
+        place[:server] &&
+            Tenport.Server.connection(place[:server]).server != Tensor.server(tensor) ->
+          Tensor.to(tensor, place)
 
         place[:device] in [nil, tensor.device] ->
           tensor

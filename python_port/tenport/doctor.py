@@ -1,0 +1,72 @@
+"""Says what this environment has, what it lacks, and what would mend that.
+
+It imports nothing that it checks until it has seen it installed.
+"""
+
+import importlib.util
+import platform
+import re
+import subprocess
+import sys
+from importlib import metadata, resources
+
+
+def _listed(name: str) -> list[str]:
+    return resources.files("tenport").joinpath(f"requirements/{name}.txt").read_text().split()
+
+
+def _check_packages(name: str) -> bool:
+    missing = []
+    for requirement in _listed(name):
+        package = re.split(r"[\[<>=]", requirement)[0]
+        try:
+            print(f"found    {package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            print(f"MISSING  {package}")
+            missing.append(f'"{requirement}"')
+    if missing:
+        print(f'         fix: "{sys.executable}" -m pip install {" ".join(missing)}')
+    return not missing
+
+
+def _driver_version() -> int | None:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return int(subprocess.check_output(query, text=True).partition(".")[0])
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        return None
+
+
+def _check_device(name: str) -> bool:
+    from tenport.client import Client
+    from tenport.errors import TenportError
+
+    with Client(name) as client:
+        try:
+            info, ones = client.request("device_info", name), client.op("ones", shape=[64, 64])
+            total = float(client.read(client.op("sum", client.op("matmul", ones, ones))))
+        except TenportError as error:
+            print(f"FAILED   {error.message}")
+            return False
+    works = total == 64**3
+    verdict = "a test product is right" if works else f"a test product gave {total}"
+    print(f"{'found   ' if works else 'FAILED  '} {name}: {info['device_name']}; {verdict}")
+    return works
+
+
+def run(device: str) -> bool:
+    """Whether the CPU and `device` both work."""
+    print(f"found    Python {platform.python_version()} at {sys.executable}")
+    if not _check_packages("base"):
+        return False
+    devices = dict.fromkeys(["cpu", device])
+    if (driver := _driver_version()) is None:
+        print("absent   an NVIDIA driver; only CUDA needs one, of version 525 or later")
+    else:
+        print(f"found    NVIDIA driver {driver}")
+        if not _check_packages("cuda13" if driver >= 580 else "cuda12"):
+            print('         or, from Elixir: config :tenport, device: "cuda"')
+        if importlib.util.find_spec("cupy"):
+            devices["cuda"] = None
+    works = {name: _check_device(name) for name in devices}
+    return works["cpu"] and works[device]
