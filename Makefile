@@ -15,7 +15,7 @@ export TENPORT_PYTHON := $(VENV)/bin/python
 # make looks a simple command up in its own PATH, not in the one exported above.
 RUN := env
 
-.PHONY: setup demo test test-nx sanitize test-models lint format generate bench bench-nx bench-port bench-memory
+.PHONY: setup demo test test-long test-nx sanitize test-models lint format generate bench bench-nx bench-port bench-memory bench-load
 
 .venv/bin/python:
 	$(PYTHON) -m venv "$(VENV)"
@@ -39,6 +39,12 @@ test: setup .venv/dev.installed
 	"$(TENPORT_PYTHON)" -m pytest -q -n auto
 	cd elixir_client && mix test
 	@echo "The Nx backend was left out, because it needs Nx. Test it with: make test-nx"
+
+# Takes 16 GB of memory.
+test-long: setup .venv/dev.installed
+	"$(TENPORT_PYTHON)" -m pytest -q -n auto tests/test_fuzz.py --fuzz 100000
+	cd elixir_client && KILLS=200 FUZZ=200000 TENPORT_TEST_HUGE=1 \
+		mix test test/faults_test.exs test/protocol_test.exs
 
 test-nx: setup .venv/bench.installed .venv/examples.installed
 	@test -f build/models/expected.safetensors || \
@@ -87,3 +93,6 @@ bench-port: setup .venv/base.installed
 
 bench-memory: setup .venv/base.installed
 	$(RUN) elixir benchmarks/memory.exs
+
+bench-load: setup .venv/base.installed
+	$(RUN) elixir benchmarks/load.exs

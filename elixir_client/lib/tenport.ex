@@ -253,13 +253,13 @@ defmodule Tenport do
   def poll(command), do: ok(fn -> Command.poll(command) end)
 
   @doc "Waits until the device has finished a command. A failure comes back with its cause."
-  @spec wait(Command.t(), timeout()) :: status()
-  def wait(command, timeout \\ :infinity),
+  @spec wait(Command.t(), timeout() | nil) :: status()
+  def wait(command, timeout \\ nil),
     do: done(fn -> Command.ask(command, "wait", timeout) end)
 
   @doc "Cancels a command. One that is running stops at its next step, and changes no buffer."
   @spec cancel(Command.t()) :: status()
-  def cancel(command), do: done(fn -> Command.ask(command, "cancel", :infinity) end)
+  def cancel(command), do: done(fn -> Command.ask(command, "cancel", nil) end)
 
   @doc "An empty pipeline. Its stages run as one compiled graph."
   @spec pipeline(keyword()) :: result(Pipeline.t())

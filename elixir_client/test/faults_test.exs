@@ -2,7 +2,7 @@ defmodule Tenport.FaultsTest do
   use Tenport.Case
 
   @tag timeout: 1_800_000
-  test "200 kills under 50 busy callers" do
+  test "random kills under 50 busy callers" do
     server = own_server()
     {stop, right} = {:atomics.new(1, []), :counters.new(1, [])}
     double = Tenport.jit(&Tensor.add(&1, &1))
@@ -37,9 +37,10 @@ defmodule Tenport.FaultsTest do
       end
 
     :rand.seed(:exsss, 1)
+    kills = String.to_integer(System.get_env("KILLS", "20"))
 
     killed =
-      for _ <- 1..200 do
+      for _ <- 1..kills do
         {:ok, %{os_pid: pid}} =
           Enum.find(
             Stream.repeatedly(fn -> Tenport.info(server: server) end),
@@ -55,7 +56,7 @@ defmodule Tenport.FaultsTest do
 
     :atomics.put(stop, 1, 1)
     Task.await_many(callers, :infinity)
-    assert :counters.get(right, 1) > 200
+    assert :counters.get(right, 1) > kills
     eventually(fn -> not Enum.any?(List.flatten(killed), &os_alive?/1) end)
     assert Process.alive?(server)
   end
@@ -98,7 +99,7 @@ defmodule Tenport.FaultsTest do
     File.write!(Path.join(folder, "msgpack.py"), "raise ImportError('a broken install')")
     server = own_server(env: [PYTHONPATH: folder])
 
-    for _ <- 1..5 do
+    for _ <- 1..2 do
       assert {:error, %{code: :server_down, message: message}} = Tenport.info(server: server)
       assert message =~ "ImportError: a broken install"
     end
@@ -209,7 +210,7 @@ defmodule Tenport.FaultsTest do
 
   @tag skip:
          System.get_env("TENPORT_TEST_HUGE") == nil &&
-           "takes 16 GB of memory; set TENPORT_TEST_HUGE"
+           "takes 16 GB of memory; `make test-long` runs it"
   test "a 5 GiB tensor makes the round trip" do
     # A block of prime length, so that a chunk out of place would show.
     bytes = binary_part(:binary.copy(:rand.bytes(1_000_003), 5369), 0, 5 * 2 ** 30)

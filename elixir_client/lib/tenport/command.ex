@@ -21,12 +21,12 @@ defmodule Tenport.Command do
   @doc false
   @spec poll(t()) :: status()
   def poll(command) do
-    status = ask(command, "poll", :infinity)
+    status = ask(command, "poll", nil)
     Enum.find([:pending, :running, :completed, :failed, :cancelled], &(to_string(&1) == status))
   end
 
   @doc false
-  @spec ask(t(), String.t(), timeout()) :: term()
+  @spec ask(t(), String.t(), timeout() | nil) :: term()
   def ask(%__MODULE__{handle: handle}, name, timeout),
     do:
       Request.call(Handle.connection!([handle], name), [name, handle.id], handle,

@@ -158,10 +158,12 @@ defmodule Tenport.Connection do
   def handle_info({:DOWN, _, _, _relay, reason}, state),
     do: stop("was lost (#{inspect(reason)})", state)
 
-  def handle_info({:EXIT, _port_or_collector, reason}, state),
-    do: stop("was lost (#{inspect(reason)})", state)
+  def handle_info({:EXIT, from, reason}, state)
+      when is_pid(from) or from == state.connection.port,
+      do: stop("was lost (#{inspect(reason)})", state)
 
-  def handle_info(_from_the_sentinel, state), do: {:noreply, state}
+  # From the sentinel, or from a program that built the environment.
+  def handle_info(_other, state), do: {:noreply, state}
 
   defp stop(what, state) do
     Logger.warning("Tenport: the Python process #{what}. The next call starts a new one.")

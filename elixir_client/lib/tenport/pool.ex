@@ -47,8 +47,11 @@ defmodule Tenport.Pool do
   @spec run(term(), (pid() -> result)) :: result when result: term()
   def run(name, fun) do
     load = &{length(:pg.get_members(__MODULE__, {:users, &1})), node(&1) != node()}
-    none = fn -> Error.raise!(:server_down, "the pool #{inspect(name)} has no members") end
-    server = name |> members() |> Enum.shuffle() |> Enum.min_by(load, none)
+
+    server =
+      name |> members() |> Enum.shuffle() |> Enum.min_by(load, fn -> nil end) ||
+        Error.raise!(:server_down, "the pool #{inspect(name)} has no members")
+
     :ok = :pg.join(__MODULE__, {:users, server}, self())
 
     try do

@@ -26,7 +26,7 @@ defmodule Tenport.Token do
   end
 
   @spec alive?(weak()) :: boolean()
-  def alive?(weak), do: is_reference(resolve(weak))
+  def alive?(weak), do: state(:erlang.binary_to_term(weak)) != :foreign
 
   @spec state(t()) :: :live | :freed | :foreign
   def state(token) do

@@ -70,8 +70,8 @@ defmodule Tenport.Transfer do
   def upload(connection, message, _id, data, hold),
     do: Request.call(connection, message, hold, payload: data)
 
-  @spec read(Handle.t(), String.t(), non_neg_integer() | nil, timeout()) :: binary()
-  def read(handle, name, limit \\ nil, timeout \\ :infinity) do
+  @spec read(Handle.t(), String.t(), non_neg_integer() | nil, timeout() | nil) :: binary()
+  def read(handle, name, limit \\ nil, timeout \\ nil) do
     connection = Handle.connection!([handle], name)
     Request.call(connection, ["read", handle.id, limit], handle, timeout: timeout)
   end
