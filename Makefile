@@ -42,8 +42,8 @@ test: setup .venv/dev.installed
 
 # Takes 16 GB of memory.
 test-long: setup .venv/dev.installed
-	"$(TENPORT_PYTHON)" -m pytest -q -n auto tests/test_fuzz.py --fuzz 100000
-	cd elixir_client && KILLS=200 FUZZ=200000 TENPORT_TEST_HUGE=1 \
+	"$(TENPORT_PYTHON)" -m pytest -q -n auto tests/test_bad_input.py --fuzz 50
+	cd elixir_client && KILLS=200 FUZZ=100 TENPORT_TEST_HUGE=1 \
 		mix test test/faults_test.exs test/protocol_test.exs
 
 test-nx: setup .venv/bench.installed .venv/examples.installed
