@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
 from tenport.backends.cuda.context import WORKSPACE_BYTES, Context
 from tenport.compiler.plan import LibraryStep, View
 from tenport.compiler.roots import dense_view
@@ -86,6 +88,8 @@ def _import_frontend() -> Any:
 
 class Cudnn:
     def __init__(self, context: Context) -> None:
+        # The frontend opens this by its bare name, which finds a wheel's copy only if loaded.
+        load_nvidia_dynamic_lib("cudart")
         cudnn = _import_frontend()
         self.api, self.context = cudnn, context
         self.handle = cudnn.create_handle()
