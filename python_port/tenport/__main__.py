@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 
-from tenport import doctor, watchdog
+from tenport import watchdog
 
 
 def _descriptors(stdio: bool) -> tuple[int, int]:
@@ -83,6 +83,8 @@ def main() -> None:
     if options.command == "serve":
         serve(options)
     else:
+        from tenport import doctor
+
         sys.exit(0 if doctor.run(options.device) else 1)
 
 
