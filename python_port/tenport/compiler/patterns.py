@@ -16,12 +16,16 @@ def past_reshapes(node: Node) -> Node:
     return node
 
 
+def count_uses(graph: Graph) -> Counter[Node]:
+    return Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+
+
 def fold_epilogues(graph: Graph) -> Graph:
     """Folds `+ bias`, `+ residual` and `relu` into a matrix product that nothing else uses.
 
     The product's inputs become (a, b, bias?, residual?), and its attributes say which it has.
     """
-    uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+    uses = count_uses(graph)
 
     def sole_product(old: Node, new: Renamed) -> Node | None:
         end = old
@@ -68,7 +72,7 @@ def _is_stored_anyway(node: Node, uses: Counter[Node]) -> bool:
 
 def overwrite_donated(graph: Graph, donated: frozenset[int]) -> Graph:
     """Makes `put_slice` write in place where it is the only user of a donated input."""
-    uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+    uses = count_uses(graph)
     spare = {graph.inputs[i] for i in donated if uses[graph.inputs[i]] == 1}
 
     def rule(node: Node, new: Renamed) -> Node | None:

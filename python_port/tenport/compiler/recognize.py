@@ -9,6 +9,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from tenport.compiler.patterns import count_uses
 from tenport.graph import Graph, Node, Renamed, rewrite
 from tenport.ops.attention import attention
 from tenport.ops.build import cast, compare, fold, permute, reshape_to, sub, where, widen
@@ -26,7 +27,7 @@ _ON_NUMBERS: dict[str, Callable[..., float]] = {
 
 def recognize(graph: Graph) -> Graph:
     """Gives the same graph if it finds nothing."""
-    uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+    uses = count_uses(graph)
     found = {node: _attention(node, uses) or _gelu(node) for node in graph.nodes}
     if not any(found.values()):
         return graph
