@@ -4,8 +4,7 @@ defmodule Tenport.Token do
   # any process holds its reference. The reference in external form holds nothing, and decodes to
   # a usable reference only while the array lives.
 
-  # An atomics reference. Named by a wider type, so that it can be compared.
-  @type t :: term()
+  @type t :: :atomics.atomics_ref()
   @type weak :: binary()
 
   @spec new() :: t()
