@@ -170,25 +170,14 @@ defmodule Tenport.FaultsTest do
 
   @tag :tmp_dir
   test "the VM halts while the server is stuck and its pipe is full", %{tmp_dir: folder} do
-    script = """
-    [plugin, marker] = System.argv()
-    Application.put_env(:tenport, :plugins, [plugin])
-    {:ok, _} = Application.ensure_all_started(:tenport)
-    {:ok, %{os_pid: pid}} = Tenport.info()
-    IO.puts(pid)
-    spawn(fn -> Tenport.call("hold_the_interpreter", [marker]) end)
-    Enum.find(Stream.interval(10), fn _ -> File.exists?(marker) end)
+    ending = """
     writer = spawn(fn -> Tenport.Tensor.from_binary(<<0::size(8 * 9_000_000)>>, [9_000_000], :u8) end)
     Enum.find(Stream.interval(10), fn _ -> Process.info(writer, :status) == {:status, :suspended} end)
     System.halt(0)
     """
 
-    arguments = [root("tests/plugins/sample.py"), Path.join(folder, "marker")]
-
-    output =
-      run_script(["-pa", Application.app_dir(:tenport, "ebin"), "-e", script, "--" | arguments])
-
-    eventually(fn -> not os_alive?(hd(String.split(output))) end)
+    assert {pid, 0} = run_stuck_vm(folder, ending)
+    eventually(fn -> not os_alive?(pid) end)
   end
 
   test "many requests, short tasks and concurrent callers leave nothing behind" do

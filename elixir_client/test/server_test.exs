@@ -81,28 +81,7 @@ defmodule Tenport.ServerTest do
 
   @tag :tmp_dir
   test "Python does not outlive a killed VM, even inside a native call", %{tmp_dir: folder} do
-    script = """
-    [plugin, marker] = System.argv()
-    Application.put_env(:tenport, :plugins, [plugin])
-    {:ok, _} = Application.ensure_all_started(:tenport)
-    {:ok, %{os_pid: pid}} = Tenport.info()
-    IO.puts(pid)
-    spawn(fn -> Tenport.call("hold_the_interpreter", [marker]) end)
-    Enum.find(Stream.interval(10), fn _ -> File.exists?(marker) end)
-    System.cmd("kill", ["-9", System.pid()])
-    """
-
-    arguments = [root("tests/plugins/sample.py"), Path.join(folder, "marker")]
-
-    {output, 137} =
-      System.cmd("elixir", [
-        "-pa",
-        Application.app_dir(:tenport, "ebin"),
-        "-e",
-        script,
-        "--" | arguments
-      ])
-
-    eventually(fn -> not os_alive?(String.to_integer(String.trim(output))) end)
+    assert {pid, 137} = run_stuck_vm(folder, ~S|System.cmd("kill", ["-9", System.pid()])|)
+    eventually(fn -> not os_alive?(pid) end)
   end
 end

@@ -75,6 +75,25 @@ defmodule Tenport.Case do
     status == 0 and not String.starts_with?(String.trim(state), "Z")
   end
 
+  @doc "Runs a VM that does `ending` once its server is stuck. Gives Python's pid and the VM's status."
+  def run_stuck_vm(folder, ending) do
+    script = """
+    [plugin, marker] = System.argv()
+    Application.put_env(:tenport, :plugins, [plugin])
+    {:ok, _} = Application.ensure_all_started(:tenport)
+    {:ok, %{os_pid: pid}} = Tenport.info()
+    IO.puts(pid)
+    spawn(fn -> Tenport.call("hold_the_interpreter", [marker]) end)
+    Enum.find(Stream.interval(10), fn _ -> File.exists?(marker) end)
+    #{ending}
+    """
+
+    code = ["-pa", Application.app_dir(:tenport, "ebin"), "-e", script, "--"]
+    arguments = [root("tests/plugins/sample.py"), Path.join(folder, "marker")]
+    {output, status} = System.cmd("elixir", code ++ arguments)
+    {String.to_integer(String.trim(output)), status}
+  end
+
   def run_script(arguments, env \\ []) do
     {output, status} =
       System.cmd("elixir", arguments, env: env, cd: @root, stderr_to_stdout: true)
