@@ -7,13 +7,14 @@ import functools
 import math
 import struct
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tenport import dtypes, limits
+from tenport import cores, dtypes, limits
 from tenport.dtypes import Array
 from tenport.errors import invalid, show, unsupported
 from tenport.formats.contents import Contents, Stored, by_name, opened, span, stranger
@@ -22,6 +23,7 @@ from tenport.ops.block_quantized import FORMATS, STRIP
 
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY, _DEPTH = 8, 9, 4
+_MOST_WORKERS = 8
 _BY_NUMBER = (
     "f32 f16 q4_0 q4_1 q4_2 q4_3 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq2_xxs"
     " iq2_xs iq3_xxs iq1_s iq4_nl iq3_s iq2_s iq4_xs s8 s16 s32 s64 f64 iq1_m bf16"
@@ -134,55 +136,78 @@ def _stored(file: IO[bytes], size: int, entry: Entry) -> Stored:
 
 def _strips(file: IO[bytes], entry: Entry, padded: int) -> Iterator[bytes]:
     """`padded` is how many blocks the units of a row hold."""
-    (outputs, inputs), (values, length), form = (
-        entry.shape,
-        _BLOCKS[entry.kind],
-        FORMATS[entry.kind],
-    )
+    (outputs, inputs), (values, length) = entry.shape, _BLOCKS[entry.kind]
     blocks, step = inputs // values, max(limits.CHUNK_BYTES // inputs // STRIP, 1) * STRIP
-    for first in range(0, outputs, step):
+    workers = min(cores.usable(), _MOST_WORKERS)
+
+    def read(first: int) -> Array:
         count = min(step, outputs - first)
         data = b"".join(span(file, entry.start + first * blocks * length, count * blocks * length))
-        raw = np.frombuffer(data, np.uint8).reshape(count, blocks, length)
-        raw = np.pad(raw, ((0, -count % STRIP), (0, padded - blocks), (0, 0)))
-        codes, *rest = _taken_apart(entry.kind, raw.reshape(-1, length))
-        codes, units = codes.reshape(-1, form.unit), len(raw) * padded * values // form.unit
-        planes = [_paired(codes & (1 << form.low) - 1, form.low)]
-        planes += [_paired(codes >> form.low, form.high)] if form.high else []
-        words = np.concatenate([x.reshape(units, -1) for x in (*planes, *rest)], axis=1)
-        words = np.ascontiguousarray(words).view("<u4")
-        yield words.reshape(len(raw) // STRIP, STRIP, -1).transpose(0, 2, 1).tobytes()
+        return np.frombuffer(data, np.uint8).reshape(count, blocks, length)
+
+    with ThreadPoolExecutor(workers) as pool:
+        for start in range(0, outputs, workers * step):
+            pieces = map(read, range(start, outputs, step)[:workers])
+            yield from pool.map(functools.partial(_laid_out, entry.kind, padded), pieces)
+
+
+def _laid_out(kind: str, padded: int, raw: Array) -> bytes:
+    """`raw` is `[outputs, blocks, bytes]`."""
+    (count, blocks, length), form = raw.shape, FORMATS[kind]
+    raw = np.pad(raw, ((0, -count % STRIP), (0, padded - blocks), (0, 0)))
+    codes, *rest = _taken_apart(kind, raw.reshape(-1, length))
+    planes, units = [_paired(codes, form.low)], codes.size // form.unit
+    planes += [_paired(codes.view("<u8") >> form.low, form.high)] if form.high else []
+    words = np.concatenate([x.reshape(units, -1) for x in (*planes, *map(_copied, rest))], axis=1)
+    return words.view("<u4").reshape(len(raw) // STRIP, STRIP, -1).transpose(0, 2, 1).tobytes()
 
 
 def _paired(fields: Array, bits: int) -> Array:
-    """The bytes of words whose low halves hold the even fields, and high halves the odd."""
-    each = 8 // bits
-    by_byte = fields.reshape(-1, 2, each, 2)
-    packed = functools.reduce(np.bitwise_or, (by_byte[:, :, i] << i * bits for i in range(each)))
-    return np.stack([packed[:, byte, half] for half in (0, 1) for byte in (0, 1)], axis=1)
+    """The bytes of words whose low halves hold the even fields, and high halves the odd.
+
+    Here and in `_spread`, eight bytes go at a time, since NumPy is slow along a short axis.
+    """
+    eights: Array = fields.reshape(-1).view("<u8")
+    if bits == 8:
+        middles = (eights ^ eights >> 8) & 0x0000FF00_0000FF00
+        return (eights ^ middles ^ middles << 8).view(np.uint8)
+    # This product lines up every other field of eight, from bit 48.
+    mask = 0x0001_0001_0001_0001 * ((1 << bits) - 1)
+    factor = sum(1 << 48 + (bits - 16) * i for i in range(4))
+    even, odd = ((x & mask) * factor >> 48 for x in (eights, eights >> 8))
+    pieces, each = (even | odd << 16).astype("<u4"), 4 // bits
+    shifted = (pieces[i::each] << 4 * bits * i for i in range(each))
+    words: Array = functools.reduce(np.bitwise_or, shifted)
+    return words.view(np.uint8)
 
 
 def _spread(data: Array, run: int, bits: int) -> Array:
     """The lowest field of each of `run` bytes, then the next field of each, and so on."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return (data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(data), -1)
+    eights, mask = _copied(data).view("<u8"), 0x01010101_01010101 * ((1 << bits) - 1)
+    runs = [(eights >> shift & mask).view(f"V{run}") for shift in range(0, 8, bits)]
+    return np.stack(runs, axis=-1).view(np.uint8).reshape(len(data), -1)
+
+
+def _copied(rows: Array) -> Array:
+    """Contiguous. Each row moves as one item."""
+    return rows.view(f"V{rows.shape[1]}").copy().view(np.uint8)
 
 
 def _taken_apart(kind: str, raw: Array) -> list[Array]:
     """For each block: its codes in order, and then the bytes that follow them in a unit."""
     if kind == "q8_0":
-        return [raw[:, 2:] ^ 0x80, raw[:, :2]]
+        return [_copied(raw[:, 2:]) ^ 0x80, raw[:, :2]]
     if kind == "q4_0":
         return [_spread(raw[:, 2:], 16, 4), raw[:, :2]]
     if kind == "q5_0":
-        high = np.unpackbits(raw[:, 2:6], axis=1, bitorder="little")
-        return [_spread(raw[:, 6:], 16, 4) | high << 4, raw[:, :2]]
+        high = np.unpackbits(_copied(raw[:, 2:6]), bitorder="little").reshape(len(raw), -1)
+        return [_spread(raw[:, 6:], 16, 4) | high * 16, raw[:, :2]]
     if kind == "q6_k":
-        codes = _spread(raw[:, :128], 64, 4) | _spread(raw[:, 128:192], 32, 2) << 4
+        codes = _spread(raw[:, :128], 64, 4) | _spread(raw[:, 128:192], 32, 2) * 16
         return [codes, raw[:, 192:], np.zeros_like(raw[:, :2])]
     codes = _spread(raw[:, -128:], 32, 4)
     if kind == "q5_k":
-        codes |= _spread(raw[:, 16:48], 32, 1) << 4
+        codes |= _spread(raw[:, 16:48], 32, 1) * 16
     # Eight scales and eight minima of six bits each. The last four of each are split in two.
     scales, minima, shared = raw[:, 4:8], raw[:, 8:12], raw[:, 12:16]
     later = (shared & 15) | scales >> 6 << 4, shared >> 4 | minima >> 6 << 4
