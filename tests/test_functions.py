@@ -249,3 +249,25 @@ def test_moving_between_devices(client):
         client.request(
             "backward", client.op("sum", client.make("move", 1, tracked.id, "cpu")[0]).id
         )
+
+
+def test_queued_calls_with_no_reply_each_keep_their_own_failure(client):
+    table = client.tensor(np.float32([10, 20, 30]))
+    pick = client.compile(lambda i: [client.op("take", table, i)], client.tensor(np.int32(0)))
+    double = client.compile(lambda x: [client.op("add", x, x)], client.tensor(np.float32(0)))
+    indices = [(7 * turn) % 5 for turn in range(40)]
+    given, first = [client.tensor(np.int32(i)) for i in indices], client.ids(80)
+    for at, index in enumerate(given):
+        client.send(None, "run", first + at, 1, pick.id, [index.id])
+    # A handle that is used again does not inherit the old one's failure.
+    client.send(None, "release", [first + 39])
+    client.send(None, "run", first + 39, 1, pick.id, [given[0].id])
+    for at in range(40):
+        client.send(None, "run", first + 40 + at, 1, double.id, [first + at])
+    for at, index in enumerate([*indices[:-1], 0]):
+        result = table._replace(id=first + 40 + at, shape=())
+        if index < 3:
+            assert client.read(result) == 20 * (index + 1)
+        else:
+            with refused("invalid_argument", f"index {index} "):
+                client.read(result)

@@ -210,4 +210,23 @@ defmodule Tenport.DonationTest do
     assert live(server) == 2
     assert Tensor.item(step.(x)) == 8
   end
+
+  on_each_device "a scalar that is read after each call comes with the reply", %{device: device} do
+    server = own_server(device: device)
+    step = Tenport.jit(&{Tensor.add(&1, 1), Tensor.sum(&1), Tensor.reduce_max(&1)}, donate: [0])
+
+    {sums, _} =
+      Enum.map_reduce(0..5, Tensor.new([1, 2], server: server), fn turn, x ->
+        {x, sum, most} = step.(x)
+        if turn != 2, do: assert(Tensor.item(most) == 2 + turn)
+        {sum, x}
+      end)
+
+    came? = for %{handle: %{ahead: {_, bytes}}} <- sums, do: bytes != nil
+    assert came? == [false, true, true, false, true, true]
+    assert Enum.map(sums, &Tensor.item/1) == [3, 5, 7, 9, 11, 13]
+    assert Tensor.item(Tensor.add(List.last(sums), 1)) == 14
+    Tenport.free(List.last(sums))
+    assert %{code: :freed} = catch_error(Tensor.item(List.last(sums)))
+  end
 end

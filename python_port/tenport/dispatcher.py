@@ -60,7 +60,7 @@ class Dispatcher:
         session.notify = lambda *event: self.send([None, *event])
         session.name_callers, session.abandon = self._name_callers, self.scheduler.abandon
         session.on_cancel = lambda: self.scheduler.post(self.scheduler.drop_cancelled)
-        session.tell_begun = self._tell_begun
+        session.is_answered, session.tell_begun = self._is_answered, self._tell_begun
         self._early = _Early()
         # How many settling requests were queued, and how many have run. Each has one writer.
         self._unsettled = self._settled = 0
@@ -122,9 +122,12 @@ class Dispatcher:
         self._responder.answered.discard(int)
         background.scheduler, interrupt.is_wanted = self.scheduler, self.scheduler.is_unwanted
 
-    def _tell_begun(self) -> None:
+    def _is_answered(self) -> bool:
         message = self.scheduler.current
-        if type(message) is tuple and type(message[0]) in self._responder.answered:
+        return type(message) is tuple and type(message[0]) in self._responder.answered
+
+    def _tell_begun(self) -> None:
+        if type(message := self.scheduler.current) is tuple and self._is_answered():
             self.send([message[0], "begun"])
 
     def _schedule(self, command: Command) -> None:

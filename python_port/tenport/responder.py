@@ -42,6 +42,8 @@ class Responder:
                 raise invalid(f"unknown request {show(name)}")
             if tuple(map(type, arguments)) not in handler.signatures:
                 raise handler.complaint(arguments)
+            if self._session.unchecked and name not in ("run", "release"):
+                self._session.settle()
             if then:
                 result = then()
             elif handler.retries:

@@ -1,8 +1,9 @@
 """Compiled functions: traced from ordinary ops on placeholders, then run with one message."""
 
+import contextlib
 import statistics
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tenport import background
@@ -21,6 +22,8 @@ from tenport.runtime.values import Operand, Tensor, TensorType, constant, node_o
 # What a function passes to itself after the caller's operands.
 Hidden = Operand | Buffer
 
+# How many scalars a reply may bring.
+_MOST_READ = 4
 # Several traces may share a function, and only the first to run reports its build.
 _built: weakref.WeakSet[Function] = weakref.WeakSet()
 
@@ -57,6 +60,9 @@ class Compiled:
 
     def operands(self, session: Session, items: Items) -> list[Operand]:
         return [*map(session.operand, items), *self.hidden()]
+
+    def types(self, _spared: list[int]) -> Any:
+        return self.function.described
 
     def describe(self) -> Any:
         """The reply to `compile`. A hidden number never changes, so its bounds are left out."""
@@ -196,7 +202,7 @@ def precompile(session: Session, function: int) -> None:
 @request
 def run(session: Session, first: int, count: int, function: int, operands: Items) -> Any:
     compiled = session.get(function, Compiled)
-    return _call(session, first, count, compiled, operands, True, compiled.function.described)
+    return _call(session, first, count, compiled, operands, True, compiled.types)
 
 
 @request
@@ -204,7 +210,26 @@ def consume(
     session: Session, first: int, count: int, function: int, operands: Items, now: bool
 ) -> Any:
     """As `run`. The reply has the donated operands that must be spared."""
-    return _call(session, first, count, session.get(function, Compiled), operands, now, None)
+    return _call(session, first, count, session.get(function, Compiled), operands, now, list)
+
+
+@request_once
+def consume_and_read(
+    session: Session, first: int, count: int, function: int, operands: Items
+) -> Any:
+    """As `consume`, in place. After a short run, the reply has its first few scalars too."""
+    compiled = session.get(function, Compiled)
+
+    def with_scalars(spared: list[int]) -> Any:
+        results = [session.handles[handle] for handle in range(first, first + count)]
+        scalars = [(i, x) for i, x in enumerate(results) if not x.type.shape][:_MOST_READ]
+        found = []
+        if compiled.function.backend.pending(None) is None:
+            with contextlib.suppress(MemoryError, TenportError):
+                found = [(i, bytes(next(x.read()))) for i, x in scalars if x.data is not None]
+        return spared, found
+
+    return session.retrying(_call, session, first, count, compiled, operands, True, with_scalars)
 
 
 @request_once
@@ -223,7 +248,7 @@ def consume_by(
         session.tell_begun()
         if clock() > latest:
             return None
-        return session.retrying(_call, session, first, count, compiled, operands, True, None)
+        return session.retrying(_call, session, first, count, compiled, operands, True, list)
 
     # A run with checks waits for them, and so for all the work that is queued ahead of it.
     return background.after(target.backend.pending(None) if target.is_checked else None, begin)
@@ -236,11 +261,11 @@ def _call(
     compiled: Compiled,
     operands: Items,
     donates: bool,
-    reply: object,
+    reply: Callable[[list[int]], object],
 ) -> Any:
     """Nothing may fail once the function has run, since its donated operands are then gone.
 
-    With no `reply`, it gives the donated operands that were spared.
+    `reply` is given the donated operands that were spared.
     """
     target, (kinds, arguments, plain) = compiled.function, scan(session, operands)
     compiled.check(kinds)
@@ -268,6 +293,10 @@ def _call(
         given = [h for h in given if h not in spared] if spared else given
         results = target.apply(tensors)
 
+    # Short runs that nobody waits for are queued one behind the other.
+    if completion and not (given or session.is_answered() or target.backend.pending(None)):
+        return session.put_unchecked(first, results, completion)
+
     def finish() -> Any:
         # A run that leaves its checks for later has overwritten nothing.
         if completion:
@@ -275,7 +304,7 @@ def _call(
         if donates:
             session.drop(given)
         session.put(first, results)
-        return spared if reply is None else reply
+        return reply(spared)
 
     return background.after(completion, finish) if completion else finish()
 

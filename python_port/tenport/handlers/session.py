@@ -2,13 +2,14 @@
 
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from tenport import background
 from tenport.backends import Devices
-from tenport.backends.base import Backend, Data
+from tenport.backends.base import Backend, Completion, Data
 from tenport.backends.budget import Budget
 from tenport.background import Lane
 from tenport.errors import TenportError, invalid, show
@@ -20,12 +21,21 @@ from tenport.runtime.values import Operand, Tensor, TensorType
 
 T = TypeVar("T")
 
+_MOST_UNCHECKED = 16
+
 
 class Failed(NamedTuple):
     """Stands for a result that a request with no reply could not make."""
 
     code: str
     message: str
+
+
+class Unchecked(NamedTuple):
+    """A result of a request with no reply, whose checks the device has yet to make."""
+
+    tensor: Tensor
+    completion: Completion
 
 
 class Buffer:
@@ -88,6 +98,8 @@ class Session:
     notify: Callable[..., None]
     # Calls a function. If that runs out of memory, it makes room and calls it once more.
     retrying: Callable[..., Any]
+    # Whether the current request gets a reply.
+    is_answered: Callable[[], bool]
     # Tells the current request's caller that its turn has come.
     tell_begun: Callable[[], None]
     # Tell the scheduler that tags now name callers, that some have gone, and of a `cancel`.
@@ -104,6 +116,8 @@ class Session:
         self.functions: Lru[Function] = Lru(512)
         self.handles: dict[int, Any] = {}
         self.client_collects = False
+        # The runs whose results are `Unchecked`, oldest first, each with its handles.
+        self.unchecked: deque[tuple[Completion, range]] = deque()
 
     def get(self, handle: object, kind: type[T]) -> T:
         if type(handle) is int and type(value := self.handles.get(handle)) is kind:
@@ -152,6 +166,24 @@ class Session:
         """Stores new tensors, and describes them for the reply."""
         self.put(first, tensors)
         return [tensor.type.on_wire() for tensor in tensors]
+
+    def put_unchecked(self, first: int, results: Sequence[Tensor], completion: Completion) -> None:
+        self.put(first, [Unchecked(tensor, completion) for tensor in results])
+        self.unchecked.append((completion, range(first, first + len(results))))
+        if len(self.unchecked) > _MOST_UNCHECKED:
+            self.settle(_MOST_UNCHECKED // 2)
+
+    def settle(self, left: int = 0) -> None:
+        """Waits for the checks of all runs but the last `left`. A failed one's results hold why."""
+        while len(self.unchecked) > left:
+            (completion, ids), failure = self.unchecked.popleft(), None
+            try:
+                completion.verify()
+            except TenportError as error:
+                failure = Failed(error.code, error.within("run").message)
+            for handle in ids:
+                if type(x := self.handles.get(handle)) is Unchecked and x.completion is completion:
+                    self.handles[handle] = failure or x.tensor
 
     def drop(self, handles: Iterable[int]) -> None:
         pop = self.handles.pop

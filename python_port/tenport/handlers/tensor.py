@@ -8,7 +8,7 @@ from tenport.backends.base import Backend
 from tenport.errors import invalid, show
 from tenport.graph import Graph, Node, exact, number, placeholder
 from tenport.handlers.registry import Items, Map, request
-from tenport.handlers.session import Buffer, Session, one_device
+from tenport.handlers.session import Buffer, Session, Unchecked, one_device
 from tenport.ops.table import lookup
 from tenport.runtime import history
 from tenport.runtime.function import Function
@@ -44,6 +44,9 @@ def scan(session: Session, operands: Items) -> tuple[list[Kind], list[Any], bool
             arguments.append(x.data)
         elif item is None:
             kinds.append(None)
+        elif type(x) is Unchecked:
+            session.settle()
+            return scan(session, operands)
         else:
             x = session.operand(item)
             plain = plain and type(x) is not Tensor

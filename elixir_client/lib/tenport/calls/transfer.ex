@@ -6,6 +6,7 @@ defmodule Tenport.Calls.Transfer do
   alias Tenport.Calls.Shape
   alias Tenport.Handles.{Handle, Results}
   alias Tenport.Port.{Connection, Request}
+  alias Tenport.Tracing.Jit.ReadAhead
 
   @chunk_bytes 1024 * 1024
 
@@ -76,6 +77,10 @@ defmodule Tenport.Calls.Transfer do
   @spec read(Handle.t(), String.t(), non_neg_integer() | nil, timeout() | nil) :: binary()
   def read(handle, name, limit \\ nil, timeout \\ nil) do
     connection = Handle.connection!([handle], name)
-    Request.call(connection, ["read", handle.id, limit], handle, timeout: timeout)
+
+    case ReadAhead.read(handle) do
+      nil -> Request.call(connection, ["read", handle.id, limit], handle, timeout: timeout)
+      bytes -> binary_slice(bytes, 0, limit || byte_size(bytes))
+    end
   end
 end

@@ -6,12 +6,13 @@ defmodule Tenport.Handles.Handle do
   alias Tenport.Handles.{Collector, Token}
   alias Tenport.Port.{Connection, Request}
 
-  defstruct [:id, :connection, :token, weight: 0]
+  defstruct [:id, :connection, :token, :ahead, weight: 0]
 
   @type t :: %__MODULE__{
           id: non_neg_integer(),
           connection: Connection.t(),
           token: Token.t(),
+          ahead: Tenport.Tracing.Jit.ReadAhead.t() | nil,
           weight: non_neg_integer()
         }
 

@@ -9,7 +9,7 @@ defmodule Tenport.Tracing.Jit do
   alias Tenport.Handles.{Handle, Results, Token}
   alias Tenport.Port.Request
   alias Tenport.Tracing.{Cache, Context, SingleFlight}
-  alias Tenport.Tracing.Jit.{Arguments, Donation, Trace}
+  alias Tenport.Tracing.Jit.{Arguments, Donation, ReadAhead, Trace}
 
   defstruct [:fun, :id, :token, :warned, :donate, :scalars, :place]
 
@@ -112,23 +112,32 @@ defmodule Tenport.Tracing.Jit do
     %{handle: %{id: id, connection: connection}, types: types} = trace
     count = length(types)
 
-    tensors =
-      Results.make(connection, count, fn first ->
+    {tensors, scalars} =
+      Results.make_with(connection, count, fn first ->
         call = [first, count, id, arguments.wire]
         hold = {trace, arguments.handles, jit}
 
         case Arguments.handles_at(arguments, jit.donate) do
           [] ->
             send_run(trace, call, arguments, hold)
+            {types, nil}
 
           donated ->
-            Donation.run(connection, call, donated, trace.pace, hold)
+            {types, consume(trace, call, donated, hold)}
         end
-
-        types
       end)
 
+    tensors = if scalars, do: ReadAhead.attach(tensors, trace.read, scalars), else: tensors
     Trace.result(trace, tensors, arguments)
+  end
+
+  defp consume(%{handle: %{connection: connection}} = trace, call, donated, hold) do
+    if connection.timeout == :infinity and ReadAhead.wanted?(trace.read) do
+      Donation.run_and_read(connection, call, donated, hold)
+    else
+      Donation.run(connection, call, donated, trace.pace, hold)
+      []
+    end
   end
 
   # A call waits if it may fail: on its values, or because none like it has been seen to work.

@@ -37,6 +37,14 @@ defmodule Tenport.Tracing.Jit.Donation do
     :atomics.put(pace, 1, now() - start + 1)
   end
 
+  @doc "As `run/5` with no timeout. Gives the scalars that came with the reply."
+  @spec run_and_read(Connection.t(), list(), [Handle.t(), ...], term()) :: list()
+  def run_and_read(connection, call, donated, hold) do
+    [spared, scalars] = Request.call(connection, ["consume_and_read" | call], hold)
+    give_up(donated, spared)
+    scalars
+  end
+
   defp in_place(ask, latest, donated) do
     if spared = ask.("consume_by", latest), do: give_up(donated, spared)
   end

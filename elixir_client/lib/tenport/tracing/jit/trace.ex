@@ -8,9 +8,10 @@ defmodule Tenport.Tracing.Jit.Trace do
   alias Tenport.Tracing.{Context, Jit}
   alias Tenport.Tracing.Jit.{Arguments, Key}
 
-  # `passed` is a hash of the scalars' ranges in the last call that was seen to work, and `pace` is
-  # `Donation`'s. A trace that is not `reusable?` has used a buffer's contents outside the graph.
-  defstruct [:handle, :types, :checked, :template, :sources, :passed, :pace, :reusable?, :used]
+  # `passed` is a hash of the scalars' ranges in the last call that was seen to work. `pace` is
+  # `Donation`'s, and `read` is `ReadAhead`'s. A trace that is not `reusable?` has used a buffer's
+  # contents outside the graph.
+  defstruct ~w(handle types checked template sources passed pace read reusable? used)a
 
   @type t :: %__MODULE__{
           handle: Handle.t(),
@@ -20,6 +21,7 @@ defmodule Tenport.Tracing.Jit.Trace do
           sources: [:result | {:argument, non_neg_integer()} | {:fixed, term()}] | nil,
           passed: :atomics.atomics_ref(),
           pace: :atomics.atomics_ref(),
+          read: :atomics.atomics_ref(),
           reusable?: boolean(),
           used: term()
         }
@@ -66,6 +68,7 @@ defmodule Tenport.Tracing.Jit.Trace do
       sources: sources,
       passed: :atomics.new(1, []),
       pace: :atomics.new(1, []),
+      read: :atomics.new(1, []),
       reusable?: reusable?
     }
   end
