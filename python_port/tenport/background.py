@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # Setting a request aside and taking it up again costs about this much.
 _SPIN_SECONDS = 50e-6
+# A wait that keeps nothing else from running goes on for this long. Past it, that cost is slight.
+_ALONE_SECONDS = 0.02
 _LATELY_SECONDS = 60
 
 
@@ -40,6 +42,8 @@ class Blocked(Exception):
 class Scheduler(Protocol):
     is_plugin_running: bool
     passed_at: float
+
+    def has_other_work(self) -> bool: ...
 
     def result(self, key: Hashable, work: Callable[[], T], lane: Lane) -> T: ...
 
@@ -76,10 +80,12 @@ def on_request_thread(work: Callable[[], T]) -> T:
 def after(pending: Pending | None, then: Callable[[], T]) -> T:
     """Ends a request with `then`, which waits for `pending` itself if it is not done."""
     if scheduler and pending:
-        until = time.perf_counter() + _SPIN_SECONDS
+        began = looked = time.perf_counter()
         while not pending.is_done():
-            if time.perf_counter() > until:
-                raise Blocked(pending, then)
+            if (now := time.perf_counter()) > looked + _SPIN_SECONDS:
+                if now > began + _ALONE_SECONDS or scheduler.has_other_work():
+                    raise Blocked(pending, then)
+                looked = now
     return then()
 
 

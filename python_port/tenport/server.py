@@ -43,6 +43,7 @@ class Server:
         self._dispatcher.await_collection, self._dispatcher.can_wait = self._await_collection, True
         self._scheduler = self._dispatcher.scheduler
         self._scheduler.wake, self._scheduler.step_aside = self._alarm.ring, self._step_aside
+        self._scheduler.has_input = channel.has_input
         self._reading = threading.Lock()
         self._is_closed = False
         self._batch = 0

@@ -52,6 +52,8 @@ class Backend(Protocol):
     name: str
     budget: Budget
 
+    def __hash__(self) -> int: ...
+
     def info(self) -> dict[str, Any]: ...
 
     def pack_weights(self, graph: Graph) -> Graph:

@@ -115,9 +115,10 @@ class Function:
 
     def make_exclusive(self, found: list[Any], keep: bool) -> None:
         """Replaces each donated argument by a copy if `keep`, or if anything else may read it."""
-        passed = Counter(map(id, found))
+        ids = [*map(id, found)]
+        repeated = len({*ids}) < len(ids) and {x for x, n in Counter(ids).items() if n > 1}
         for i in self.donated:
-            if keep or passed[id(found[i])] > 1 or not has_one_owner(found[i]):
+            if keep or (repeated and ids[i] in repeated) or not has_one_owner(found[i]):
                 found[i] = self.backend.copy(found[i], self.graph.inputs[i].nbytes)
 
 

@@ -46,7 +46,10 @@ def while_shared(held: Share | None, pieces: Iterator[memoryview]) -> Iterator[m
 
 def has_one_owner(data: Data) -> bool:
     """Data with a `base` is part of another array, or belongs to another library."""
-    return getattr(data, "base", None) is None and len(_shares(data)) == 1
+    if getattr(data, "base", None) is not None:
+        return False
+    found = weakref.getweakrefs(data)
+    return type(found[0]) is Share if len(found) == 1 else len(_shares(data)) == 1
 
 
 def _shares(data: Data) -> list[Share]:

@@ -1,5 +1,6 @@
 """Tensors, as the server holds them."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ class TensorType(NamedTuple):
         return f"{describe(self.shape, self.dtype)} on {self.backend.name}"
 
 
+# Equal types are mostly one object, which a call with many operands compares sooner.
+@functools.lru_cache(maxsize=4096)
 def tensor_type(shape: Shape, dtype: DType, backend: Backend) -> TensorType:
     return TensorType(shape, dtype, backend, math.prod(shape) * dtype.size)
 

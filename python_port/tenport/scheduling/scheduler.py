@@ -72,8 +72,9 @@ class Scheduler:
         self.is_plugin_running = self._is_in_graph = False
         # When some work last passed a request that was set aside.
         self.passed_at = -math.inf
-        # The server's: one rouses the request thread, and the other finds it a deputy.
+        # The server's. They rouse the request thread, look at the pipe, and find a deputy.
         self.wake: Callable[[], None] = lambda: None
+        self.has_input: Callable[[], object] = lambda: True
         self.step_aside: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def post(self, call: Callable[[], None]) -> None:
@@ -224,6 +225,10 @@ class Scheduler:
                 self.waits.withdraw(ticket)
 
     # What `background` offers.
+
+    def has_other_work(self) -> bool:
+        is_busy = self._queue or self.posted or self.order.tickets or self.waits.jobs
+        return bool(is_busy or self.is_plugin_running or self.has_input())
 
     def result(self, key: Hashable, work: Callable[[], T], lane: Lane) -> T:
         ticket = self.own_ticket()

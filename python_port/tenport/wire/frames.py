@@ -18,6 +18,9 @@ CALLER_BYTES = 8
 _TENSOR = 1
 _TAGS = (type(None), int, bytes)
 
+# It runs no Python code, so threads may share it.
+_pack = msgpack.Packer().pack
+
 Bytes = bytes | bytearray | memoryview
 
 
@@ -40,7 +43,7 @@ def reference(handle: int) -> Any:
 
 
 def encode(message: Sequence[Any]) -> bytes:
-    body: bytes = msgpack.packb(message)
+    body: bytes = _pack(message)
     return LENGTH.pack(len(body)) + body
 
 
