@@ -90,7 +90,7 @@ def encode(
     choice("pad_side", pad_side, "right", "left")
     kind = dtypes.named(choice("dtype", dtype, "s32", "s64", "u32", "u64"))
     backend = session.devices.get(device)
-    layout = tokenizers.Layout(special_tokens, max_length, truncate, buckets, pad_id, pad_side)
+    layout = tokenizers.Framing(special_tokens, max_length, truncate, buckets, pad_id, pad_side)
     batch = tokenizers.encode(tokenizer, tokenizers.checked_texts(texts), fields, layout)
     arrays = [batch[field].astype(f"<i{kind.size}") for field in fields]
     return session.give(first, [filled(x.shape, kind, backend, [x.tobytes()]) for x in arrays])

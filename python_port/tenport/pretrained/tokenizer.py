@@ -39,7 +39,7 @@ class Packed(NamedTuple):
     fields: Sequence[str]
 
 
-class Layout(NamedTuple):
+class Framing(NamedTuple):
     """How the rows of a batch are cut and padded."""
 
     special_tokens: bool
@@ -180,7 +180,7 @@ def ids(tokenizer: Any, texts: list[Text], special_tokens: bool) -> list[list[in
 
 
 def encode(
-    tokenizer: Any, texts: list[Text], fields: Sequence[str], layout: Layout
+    tokenizer: Any, texts: list[Text], fields: Sequence[str], layout: Framing
 ) -> dict[str, Array]:
     rows = _encodings(tokenizer, texts, layout.special_tokens, "offsets" in fields)
     kept = [_kept(at, row, layout) for at, row in enumerate(rows)]
@@ -214,7 +214,7 @@ def _byte_offsets(row: Any, parts: Sequence[str]) -> list[Any]:
     return [starts[part or 0][list(span)] for part, span in zip(row.sequence_ids, row.offsets)]
 
 
-def _kept(at: int, row: Any, layout: Layout) -> NDArray[np.intp] | None:
+def _kept(at: int, row: Any, layout: Framing) -> NDArray[np.intp] | None:
     """The positions that stay, or None for all.
 
     The library truncates by a setting of the tokenizer, which concurrent requests could not share.
