@@ -26,6 +26,7 @@ FAMILIES = {
     "reduction": "Reductions",
     "ordering": "Running totals and sorting",
     "products": "Products",
+    "float8": "8-bit floats",
     "einsum": "Einstein summation",
     "similarity": "Lengths and similarity",
     "linalg": "Linear algebra",

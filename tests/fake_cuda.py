@@ -12,7 +12,7 @@ import numpy as np
 
 from tenport.backends.cpu.jit import Jit
 from tenport.backends.cpu.reference import function_of
-from tenport.backends.cuda.actions import DECIDE, Routine
+from tenport.backends.cuda.actions import DECIDE, Launcher
 from tenport.backends.cuda.executable import CudaExecutable, Provided
 from tenport.backends.cuda.recording import COPY
 from tenport.backends.cuda.render import Source
@@ -140,7 +140,7 @@ def array_at(address, view):
     return np.ndarray(view.shape, dtype.numpy, raw, 0, [n * dtype.size for n in view.strides])
 
 
-class Library(Routine):
+class Library(Launcher):
     """A product is queued, like cuBLAS's. The rest allocate and wait, like CuPy."""
 
     def __init__(self, stream, step):

@@ -215,3 +215,29 @@ def test_out_of_memory_anywhere_is_undone(device, earlier, index):
                 training.verify()
                 training.call()
     assert place > 0
+
+
+def test_a_call_with_many_results_starts_before_it_has_memory_for_all(device, monkeypatch):
+    def body(x, w):
+        chain = itertools.accumulate(
+            range(8), lambda h, _: op("sin", op("matmul", h, w)), initial=x
+        )
+        return list(chain)[1:]
+
+    monkeypatch.setattr(executable, "_MANY_RESULTS", 8)
+    monkeypatch.setattr(executable, "_RUN", 5)
+    function, w = build(device, body, [square(), square()]), device.upload(noise(N, N))
+    held, interrupted = [], 0
+    for turn in range(24):
+        want = noise(N, N, seed=turn)
+        x, device.stream.countdown = device.upload(want), turn // 2 if turn % 2 else None
+        try:
+            held.append(function.run([x, w]))
+        except MemoryError:
+            interrupted += device.stream.replays > 3 * (len(held) - 1) + interrupted
+            continue
+        finally:
+            device.stream.countdown = None
+        for y in held[-1]:
+            assert_close(device.read(y, square()), want := np.sin(want @ noise(N, N)), 1e-3)
+    assert interrupted

@@ -5,7 +5,7 @@ import pytest
 
 from cases import CASES
 from files import load, save
-from helpers import compute, noise, plugin, refused, typed, upload
+from helpers import assert_close, compute, noise, plugin, refused, typed, upload
 from rewriting import check
 from tenport import dtypes
 from test_safetensors import framed
@@ -132,3 +132,26 @@ def test_files_hold_them_under_the_format_s_names(reference, tmp_path, dtype):
 def test_a_plugin_is_not_lent_them(client, dtype):
     with refused("unsupported", dtype, "as_type"):
         plugin(client, "keep", client.tensor(every_value(dtype)))
+
+
+@pytest.mark.parametrize("result", ["f32", "bf16"])
+@pytest.mark.parametrize("by_row", [False, True])
+@pytest.mark.parametrize(("inner", "columns"), [(272, 96), (50, 7)])
+def test_a_scaled_product(client, dtype, inner, columns, by_row, result):
+    a = rounded(100 * noise(3, 11, inner), dtype)
+    b = rounded(100 * noise(columns, inner), "f8_e4m3")
+    scales = (noise(3, 11, 1), noise(columns)) if by_row else (noise(), noise(1, seed=1))
+    want = typed(a, "f64") @ typed(b, "f64").T * scales[0] * scales[1]
+
+    def body(a, b, *scales):
+        return [client.op("scaled_matmul", a, client.op("transpose", b), *scales, dtype=result)]
+
+    function = client.compile(body, *upload(client, [a, b, *scales]))
+    # Tensor cores keep fewer bits of these sums.
+    tolerance = 1e-3 if client.device == "cuda" and result == "f32" else None
+    for _ in range(3):
+        (y,) = function(*upload(client, [a, b, *scales]))
+        assert y.dtype == result
+        assert_close(client.read(y), want, tolerance)
+    with refused("shape_mismatch", f"[{columns}, {inner}]"):
+        compute(client, "scaled_matmul", a, b, 1.0, 1.0)

@@ -3,6 +3,9 @@
 The oracle is each op's definition, run in f64 by NumPy.
 """
 
+import functools
+import math
+
 import numpy as np
 import pytest
 
@@ -13,6 +16,7 @@ from tenport.backends.budget import Budget
 from tenport.backends.cpu.allocator import Heap
 from tenport.backends.cpu.interpreter import Interpreter
 from tenport.compiler.channels_last import to_channels_last
+from tenport.compiler.rewrites.projections import join_gradients
 from tenport.compiler.simplify import expand, simplify
 from tenport.graph import Graph, placeholder, weak_literal
 from tenport.ops.table import OPS
@@ -237,6 +241,7 @@ def test_convolutions_with_epilogues(client, shape, taps, out, options):
 
 def chain(op, x, first, second, bias):
     y = op("relu", op("conv", x, first, bias, padding=1, strides=2))
+    y = op("add", op("max_pool", y, size=3, stride=1, padding=1), y)
     y = op("add", op("conv", op("tanh", y), second, padding="same"), y)
     return [op("conv", op("concatenate", y, y, axis=1), op("concatenate", second, second, axis=1))]
 
@@ -283,6 +288,7 @@ def test_a_line_of_sound(client):
         ("f16", 2, 130, 1090, 4, 2, 64),
         ("bf16", 1, 700, 512, 2, 1, 64),
         ("bf16", 3, 65, 20, 2, 1, 64),
+        ("f32", 8, 330, 70, 2, 1, 32),
         ("f32", 8, 150, 200, 4, 2, 64),
         ("f32", 8, 257, 130, 2, 2, 128),
     ],
@@ -302,3 +308,95 @@ def test_attention(gpu, dtype, batch, tokens, keys, heads, groups, dim, hidden):
         return [op("attention", *xs, heads=heads, kv_heads=groups, causal=hidden == "causal")]
 
     check(gpu, program, arrays)
+
+
+@pytest.mark.parametrize("spoilt", [None, "key", "value"])
+def test_attention_over_padding_that_fills_whole_tiles(client, spoilt):
+    q, k, v = (typed(3 * noise(3, 330, 128, seed=i), "bf16") for i in range(3))
+    seen = np.arange(330) < np.reshape([330, 70, 129], (3, 1, 1, 1))
+    if spoilt:
+        (k if spoilt == "key" else v)[1, 200, 5] = np.nan
+
+    def program(op, *xs):
+        return [op("attention", *xs, heads=2)]
+
+    check(client, program, [q, k, v, typed(np.where(seen, 0, -3e38), "bf16")])
+
+
+@pytest.mark.parametrize("hidden", [None, "flags", -3e38, "causal"])
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "keys", "dim", "wanted"),
+    [("bf16", 128, 128, 64, (0, 1, 2)), ("f16", 37, 90, 32, (0, 2)), ("bf16", 50, 7, 48, (1,))],
+)
+def test_the_gradient_of_short_attention(backend, dtype, tokens, keys, dim, wanted, hidden):
+    lengths = tokens, keys, keys, tokens
+    arrays = [typed(2 * noise(3, n, 2 * dim, seed=i), dtype) for i, n in enumerate(lengths)]
+    seen = noise(3, 1, tokens, keys) > -0.5
+    seen[0, 0, 1] = False
+    if hidden == "flags":
+        arrays.append(seen.astype(np.uint8))
+    elif isinstance(hidden, float):
+        arrays.append(typed(np.where(seen, noise(*seen.shape, seed=1), hidden), "f32"))
+
+    def program(op, q, k, v, g, *mask):
+        y = op("attention", q, k, v, *mask, heads=2, causal=hidden == "causal")
+        return autodiff.pull_back([y], [g], [(q, k, v)[i] for i in wanted])
+
+    assert "attention_gradient" in check_on(backend, program, arrays)
+
+
+@pytest.mark.parametrize("direction", ["asc", "desc"])
+@pytest.mark.parametrize("dtype", ["f32", "s32", "bf16"])
+def test_a_long_sort_keeps_the_bits_and_the_order_of_equal_values(client, dtype, direction):
+    x = typed(np.round(200 * noise(70_001, 2)), dtype)
+    if dtype != "s32":
+        x[::97] = np.nan
+    (y,) = client.compile(
+        lambda x: [client.op("sort", x, direction=direction)], given := client.tensor(x)
+    )(given)
+    keys = np.nan_to_num(typed(x, "f64"), nan=1e9) * (1 if direction == "asc" else -1)
+    want = np.take_along_axis(x, np.argsort(keys, 0, kind="stable"), 0)
+    assert client.read(y).tobytes() == want.tobytes()
+
+
+def self_attention(op, x, g, *weights, order=(0, 1, 2)):
+    """With one projection, or three."""
+    made = [op("matmul", x, w) for w in weights]
+    if len(made) == 1:
+        made = [op("slice_along_axis", made[0], 64 * i, length=64, axis=2) for i in order]
+    y = op("attention", *made, heads=2, causal=True)
+    return autodiff.pull_back([y], [g], [x, *weights])
+
+
+def projections(dtype, tokens, count):
+    weights = (noise(40, 192 // count, seed=i) / 4 for i in range(count))
+    return [typed(x, dtype) for x in (noise(2, tokens, 40), noise(2, tokens, 64), *weights)]
+
+
+@pytest.mark.parametrize(
+    ("count", "order", "products", "copies"),
+    [(1, (0, 1, 2), 3, 0), (1, (1, 0, 2), 3, 3), (1, (0, 1, 1), 3, 3), (3, (), 5, 0)],
+)
+def test_joined_gradients_need_no_copy_and_fewer_products(count, order, products, copies):
+    arrays, program = projections("f64", 9, count), functools.partial(self_attention, order=order)
+    graph = join_gradients(traced(program, arrays), bool)
+    for got, want in zip(interpreted(graph, arrays), oracle(program, arrays), strict=True):
+        assert_close(got, want)
+    ops = [node.op for node in graph.nodes]
+    assert (ops.count("matmul"), ops.count("put_slice")) == (products, copies)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("tokens", [100, 256])
+def test_kernels_write_gradients_side_by_side(backend, tokens, count):
+    names = check_on(backend, self_attention, projections("bf16", tokens, count))
+    assert "attention_gradient" in names
+
+
+def test_gelu_in_bf16_is_within_a_step_of_every_value(client):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtypes.bf16.numpy)
+    x = x[abs(typed(x, "f32")) > 1e-30]
+    got, wide = typed(client.read(client.op("gelu", client.tensor(x))), "f64"), typed(x, "f64")
+    with np.errstate(invalid="ignore"):
+        want = wide * np.vectorize(math.erfc)(-wide / 2**0.5) / 2
+    np.testing.assert_allclose(got, want, rtol=2**-7, atol=1e-6)

@@ -45,3 +45,13 @@ case(
     np.array([[2.0], [-1.0], [-0.3], [-1.7]], np.float32),
     bits=4,
 )
+
+case(
+    "scaled_matmul",
+    lambda a, b, by_row, by_column: a @ b * by_row * by_column,
+    np.float32([[1, -2, 0.5], [3, 0, 1.5]]),
+    np.float32([[2, 1], [-4, 0.25], [6, -1]]),
+    r(2, 1),
+    r(2),
+    smooth=False,
+)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tenport.graph import Flag, Graph, Node, Renamed, rewrite
-from tenport.ops.build import expand, move_axis, permute, reshape_to
+from tenport.ops.build import cast, expand, fold, move_axis, permute, reshape_to
 from tenport.ops.convolution import CONVOLUTIONS
 from tenport.ops.layout import concatenate, padded
 from tenport.ops.primitives import PRIMITIVES
@@ -29,6 +29,8 @@ def to_channels_last(graph: Graph, wanted: Callable[[Node], bool]) -> Graph:
             return move_axis(_convolved(node, x, kernel), -1, 1)
         if node.op == "transpose":
             return permuted(inputs[0], node.attrs["axes"])
+        if node.op in ("window", "cast", "reduce") and _is_pooled(node, inputs[0]):
+            return _pooled(node, inputs[0])
         if node.rank >= 3 and any(map(_was_last, inputs)):
             return _sunk(node, inputs)
         return None
@@ -42,6 +44,26 @@ def _last(rank: int) -> tuple[int, ...]:
 
 def _was_last(x: Node) -> bool:
     return x.op == "transpose" and tuple(x.attrs["axes"]) == (0, x.rank - 1, *range(1, x.rank - 1))
+
+
+def _is_pooled(node: Node, x: Node) -> bool:
+    """Whether it takes windows of a channels-last image, or works on those windows."""
+    if x.op != "transpose":
+        return False
+    source = x.inputs[0].inputs[0] if x.inputs[0].op == "cast" else x.inputs[0]
+    return source.op == "window" or (node.op == "window" and _was_last(x))
+
+
+def _pooled(node: Node, x: Node) -> Node:
+    (source,), axes, attrs = x.inputs, tuple(x.attrs["axes"]), node.attrs
+    if node.op == "cast":
+        return permute(cast(source, node.dtype), axes)
+    if node.op == "window":
+        sizes = node.shape[-1], attrs["stride"], attrs["dilation"]
+        return permute(window(source, axes[attrs["axis"]], *sizes), (*axes, x.rank))
+    folded = [axes[axis] for axis in attrs["axes"]]
+    kept = [axis for axis in axes if axis not in folded]
+    return permute(fold(attrs["fn"], source, folded), [*map(sorted(kept).index, kept)])
 
 
 def permuted(x: Node, axes: tuple[int, ...]) -> Node:

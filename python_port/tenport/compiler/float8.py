@@ -7,15 +7,16 @@ is rounded once, to the nearest value.
 import ml_dtypes
 import numpy as np
 
-from tenport.dtypes import DType, f8_e5m2, f16, f32, u8, u16, u32
+from tenport.dtypes import DType, f32, u8, u32
 from tenport.errors import unsupported
-from tenport.graph import Flag, Graph, Node, Renamed, placeholder, rewrite
-from tenport.ops.build import add, binary, cast, compare, literal, mul, sub, unary, where
+from tenport.graph import Graph, Node, Renamed, placeholder, rewrite
+from tenport.ops.build import add, binary, cast, compare, literal, sub, unary, where
 from tenport.ops.elementwise import bitcast
+from tenport.ops.float8 import decoded
 from tenport.ops.primitives import PRIMITIVES
 from tenport.regions import Regions, all_nodes, regions_of
 
-_MOVES = frozenset({"constant", "select", "bitcast", "loop", "cond"})
+_MOVES = frozenset({"constant", "select", "bitcast", "loop", "cond", "scaled_matmul"})
 
 
 def as_bytes(graph: Graph) -> Graph:
@@ -55,7 +56,10 @@ def _rule(x: Node, inputs: list[Node]) -> Node | None:
     if regions_of(x):
         attrs = {**attrs, "regions": Regions(_converted(list(regions_of(x))))}
     elif not moves:
-        inputs = [_decoded(new, old.dtype) for new, old in zip(inputs, x.inputs)]
+        inputs = [
+            decoded(new, old.dtype) if old.dtype.is_float8 else new
+            for new, old in zip(inputs, x.inputs)
+        ]
     if x.op == "matmul":
         # TF32 holds the operands exactly.
         attrs = {**attrs, "tf32": True}
@@ -64,18 +68,6 @@ def _rule(x: Node, inputs: list[Node]) -> Node | None:
     y = Node(x.op, inputs, x.shape, dtype, attrs, parts, x.flag)
     y = cast(inputs[0], dtype) if x.op == "cast" else y
     return _encoded(y, x.dtype) if x.dtype.is_float8 and not moves else y
-
-
-def _decoded(x: Node, dtype: DType) -> Node:
-    """By way of f16, which e5m2 is the top half of. Captured weights are not kept in that form."""
-    if not dtype.is_float8:
-        return x
-    top = binary("left_shift", cast(x, u16).flagged(Flag.TRANSIENT), 8)
-    if dtype is f8_e5m2:
-        return cast(bitcast(top, f16), f32)
-    size = binary("bitwise_and", top, 0x7F00)
-    bits = add(sub(top, size), binary("right_shift", size, 1))
-    return where(compare("equal", size, 0x7F00), np.nan, mul(cast(bitcast(bits, f16), f32), 256))
 
 
 def _encoded(x: Node, dtype: DType) -> Node:

@@ -11,6 +11,7 @@ from tenport.compiler.in_place import past_writes, write_in_place
 from tenport.compiler.loops import unroll
 from tenport.compiler.patterns import apply, past_reshapes
 from tenport.compiler.plan import LibraryStep, Place, Plan, RegionStep, Step, Target
+from tenport.compiler.reorder import reorder
 from tenport.compiler.rewrites import epilogues, precision
 from tenport.compiler.simplify import expand, simplify
 from tenport.compiler.split import split_concatenations, split_reductions
@@ -38,7 +39,8 @@ def _scheduled(graph: Graph, target: Target, donated: Iterable[int]) -> tuple[Gr
     graph = write_in_place(_store_numbers(split_reductions(graph, target)), donated)
     if target.buffers:
         graph = split_concatenations(graph, target.buffers - 1)
-    steps = join_epilogues(schedule(graph, target), {*map(past_reshapes, graph.outputs)}, target)
+    results = {*map(past_reshapes, graph.outputs)}
+    steps = reorder(join_epilogues(schedule(graph, target), results, target))
     return graph, [
         _planned(step, target) if isinstance(step, LibraryStep) and regions_of(step.node) else step
         for step in steps

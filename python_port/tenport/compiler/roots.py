@@ -207,10 +207,20 @@ def _usage(graph: Graph, roots: set[Node]) -> tuple[Counter[Node], set[Node]]:
 
 def _operand(node: Node, position: int, target: Target, barely_read: set[Node]) -> View:
     x = node.inputs[position]
-    view = None if regions_of(node) else strided_view(x)
-    if view is not None and view.base not in barely_read and target.reads(node, position, view):
-        return view
+    for base in () if regions_of(node) else _bases(x):
+        view = strided_view(x, base)
+        if view is not None and base not in barely_read and target.reads(node, position, view):
+            return view
     return dense_view(past_reshapes(x), x.shape)
+
+
+def _bases(x: Node) -> list[Node]:
+    """What `x` may be a view of: the node under all its views, or else a transposed copy."""
+    found = []
+    while PRIMITIVES[x.op].kind == "view":
+        found += [x] * (x.op == "transpose")
+        x = x.inputs[0]
+    return [x, *found[:0:-1]]
 
 
 def dense_view(base: Node, shape: tuple[int, ...]) -> View:
@@ -220,11 +230,11 @@ def dense_view(base: Node, shape: tuple[int, ...]) -> View:
     return View(base, 0, shape, tuple(strides))
 
 
-def strided_view(x: Node) -> View | None:
-    """`x` as an offset and strides into the node under its views, if it is that regular."""
+def strided_view(x: Node, last: Node | None = None) -> View | None:
+    """`x` as an offset and strides into `last` or the node under its views, if it is regular."""
     axes = tuple(E.var(f"d{axis}", size) for axis, size in enumerate(x.shape))
     base, at, lowering = x, axes, Lowering(lambda node: node.op != "literal")
-    while PRIMITIVES[base.op].kind == "view":
+    while base is not last and PRIMITIVES[base.op].kind == "view":
         source = lowering.source_of(base, at)
         assert source is not None
         base, at = base.inputs[0], source

@@ -10,6 +10,7 @@ from tenport.ops import (  # noqa: F401
     custom,
     einsum,
     elementwise,
+    float8,
     fourier,
     grid_attention,
     indexed_writes,

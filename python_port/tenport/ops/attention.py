@@ -8,7 +8,6 @@ each row's total weight, from which a library's `attention_gradient` rebuilds th
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 
@@ -250,8 +249,9 @@ def _backward(node: Node) -> list[Node]:
             product(flip(chunks.grouped(a)), chunks.grouped(b)) for a, b in ((ds, q), (p, rows))
         ]
         totals = list(map(add, totals, shares)) if totals else shares
-    first = functools.partial(_tokens_first, dtype=node.parts[0][1])
-    return [first(dq), first(totals[:1]), first(totals[1:])]
+    shape, dtype = node.parts[0]
+    found = [_tokens_first(x, dtype) for x in (dq, totals[:1], totals[1:])]
+    return [reshape_to(concatenate(found, axis=2), shape)] if "joined" in node.attrs else found
 
 
 def _rule(node: Node, cotangents: Cotangents, wanted: tuple[bool, ...]) -> Cotangents | None:

@@ -30,6 +30,8 @@ from tenport.ops.primitives import PRIMITIVES, Cotangents, Primitive, primitive
 from tenport.ops.table import choice, example, op
 
 _SORTED_WHOLE, _LONGEST_RUN = 2048, 256
+# In a longer row, values are better moved with their keys than looked up afterwards.
+_PICKED_FROM_CACHE = 1 << 16
 
 
 def _running_sum(x: Node) -> Node:
@@ -105,10 +107,12 @@ def argsort(x: Node, *, axis: int = 0, direction: str = "asc") -> Node:
     `direction` is `:asc` or `:desc`.
     """
     axis = axis_of(x, axis)
-    key = _sort_key(move_axis(x, axis, -1))
-    if choice("direction", direction, "asc", "desc") == "desc":
-        key = bitwise_not(key)
-    return move_axis(_positions(key), -1, axis)
+    return move_axis(_positions(_directed_key(move_axis(x, axis, -1), direction)), -1, axis)
+
+
+def _directed_key(x: Node, direction: str) -> Node:
+    is_rising = choice("direction", direction, "asc", "desc") == "asc"
+    return _sort_key(x) if is_rising else bitwise_not(_sort_key(x))
 
 
 def _positions(keys: Node) -> Node:
@@ -121,7 +125,20 @@ PRIMITIVES["argsort"] = Primitive("library", differentiable=False)
 @op(example([3.0, 1.0, 2.0], direction="desc"))
 def sort(x: Node, *, axis: int = 0, direction: str = "asc") -> Node:
     """Sorts along `axis`, in the order of `argsort`."""
-    return pick(x, argsort(x, axis=axis, direction=direction), axis_of(x, axis))
+    axis = axis_of(x, axis)
+    if x.shape[axis] <= _PICKED_FROM_CACHE:
+        return pick(x, argsort(x, axis=axis, direction=direction), axis)
+    line = move_axis(x, axis, -1)
+    inputs = _directed_key(line, direction), line
+    return move_axis(Node("sort_by_key", inputs, line.shape, x.dtype), -1, axis)
+
+
+def _by_positions(y: Node) -> list[Node]:
+    keys, x = y.inputs
+    return [pick(x, _positions(keys), x.rank - 1)]
+
+
+PRIMITIVES["sort_by_key"] = Primitive("library", lambda *_: None, _by_positions)
 
 
 @op(example([3.0, 1.0, 2.0], k=2))

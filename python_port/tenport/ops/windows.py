@@ -84,11 +84,15 @@ def unwindow(g: Node, axis: int, length: int, stride: int, dilation: int) -> Nod
         moved = permute(g, [axis, g.rank - 1, *(a for a in range(g.rank - 1) if a != axis)])
         total = scatter("sum", full((length, *moved.shape[2:]), 0, g.dtype), places, moved)
         return move_axis(total, 0, axis)
-    copies = []
-    for k in range(size):
-        config = [(0, 0, 0)] * (g.rank - 1)
-        config[axis] = (k * dilation, length - k * dilation - span(count, stride), stride - 1)
-        copies.append(padded(reshape_to(cut_axis(widen(g), -1, k, 1), g.shape[:-1]), 0, config))
+    # Neighbours in a window may go back together, as long as they meet no other window's.
+    together = min(stride, size) if dilation == 1 else 1
+    plain, wide, copies = [(0, 0, 0)] * (g.rank - 1), widen(g), []
+    for k in range(0, size, together):
+        taps = cut_axis(wide, -1, k, min(together, size - k))
+        runs = move_axis(padded(taps, 0, [*plain, (0, stride - taps.shape[-1], 0)]), -1, axis + 1)
+        line = reshape_to(runs, (*g.shape[:axis], count * stride, *g.shape[axis + 1 : -1]))
+        ends = k * dilation, length - k * dilation - count * stride, 0
+        copies.append(padded(line, 0, [*plain[:axis], ends, *plain[axis + 1 :]]))
     return cast(functools.reduce(add, copies), g.dtype)
 
 

@@ -59,6 +59,9 @@ def choose(kernel: Kernel, most: int) -> Tiling:
     tensors = [operand for operand in kernel.operands if not operand.by_value]
     large = [o for o in tensors if o.size * 8 >= rows * columns] or tensors
     lanes = min(8, 16 // min(operand.dtype.size for operand in large))
+    # A store that took two instructions would write half of each sector at a time.
+    stored = (kernel.operands[store.slot] for store in kernel.stores)
+    lanes = min([lanes, *(16 // operand.dtype.size for operand in stored if operand in large)])
     while lanes > 1 and rows * columns // lanes < _FULL // 16:
         lanes //= 2
 

@@ -38,7 +38,7 @@ extern "C" __global__ void kernel(s64 cycles, bool independent) {
 """
 
 
-class Routine(abc.ABC):
+class Launcher(abc.ABC):
     """A step that is not one kernel of ours. It works on the stream that it was built for."""
 
     scratch_bytes = 0
@@ -71,7 +71,7 @@ class Generated:
         self.launch.start()
 
 
-class Kernels(Routine):
+class Kernels(Launcher):
     """Kernels in a row. Their words are the step's addresses, and then its scratch memory's."""
 
     def __init__(
@@ -91,7 +91,7 @@ class Kernels(Routine):
 class Library:
     def __init__(
         self,
-        routine: Routine,
+        routine: Launcher,
         capturable: bool,
         places: list[Place],
         wait: Callable[[Words], None] | None,

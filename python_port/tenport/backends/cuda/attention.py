@@ -10,7 +10,7 @@ from tenport.backends.cuda.tensor_maps import boxes_of
 from tenport.backends.providers import Declined
 from tenport.compiler.plan import LibraryStep, Place
 from tenport.dtypes import f32
-from tenport.graph import Node
+from tenport.graph import Node, Shape
 
 if TYPE_CHECKING:
     from tenport.backends.cuda.context import Context
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _STATIC_SHARED_BYTES = 48 << 10
 # A block of a decoding kernel takes at least this many turns before a second kernel pays.
 _TURNS = 2
-_DECODING_HEADS = (32, 64, 96, 128, 256)
+_SHORT_HEADS, _DECODING_HEADS = (16, 32, 48, 64), (32, 64, 96, 128, 256)
 # Two blocks with this many stages of keys and values fit in one multiprocessor.
 _STAGES, _STAGE_BYTES = 6, 16 << 10
 # From this many keys, cuDNN is faster if none is hidden.
@@ -39,8 +39,24 @@ def _is_half(node: Node, capability: int) -> bool:
 
 def suits_short(node: Node, capability: int) -> bool:
     """Over at most 128 keys, a general kernel's set-up costs more than the work."""
-    is_narrow = _has_heads(node, (16, 32, 48, 64))
+    is_narrow = _has_heads(node, _SHORT_HEADS)
     return is_narrow and _is_half(node, capability) and node.inputs[1].shape[1] <= 128
+
+
+def suits_short_gradient(node: Node, capability: int, shared_bytes: int) -> bool:
+    if node.op != "attention_gradient":
+        return False
+    q, k, v = node.inputs[3:6]
+    is_plain = q.shape[2:] == k.shape[2:] == v.shape[2:] and 3 * max(q.size, k.size) < 1 << 31
+    is_small = max(q.shape[1], k.shape[1]) <= 128 and q.shape[3] in _SHORT_HEADS
+    fits = _gradient_sizes(q.shape, k.shape[1])[1] <= shared_bytes
+    return is_plain and is_small and fits and _is_half(node, capability)
+
+
+def is_ours(node: Node, capability: int, shared_bytes: int) -> bool:
+    """Whether one of the kernels for half types here comes ahead of cuDNN."""
+    forward = (suits(node, capability) for suits in (suits_short, suits_decoding, suits_flash))
+    return any(forward) or suits_short_gradient(node, capability, shared_bytes)
 
 
 def suits_decoding(node: Node, capability: int) -> bool:
@@ -80,10 +96,18 @@ def _full_bytes(dim: int) -> int:
     return 4 * (256 * (dim + 4) + 128 * 72)
 
 
+def _gradient_sizes(queries: Shape, keys: int) -> tuple[int, int]:
+    """The warps of a block, and its shared memory."""
+    warps = -(-max(queries[1], keys) // 16)
+    return warps, 32 * warps * (4 * (queries[3] + 8) + 16 * warps + 8)
+
+
 def _names(step: LibraryStep) -> dict[str, object]:
-    if step.results[0] is None:
+    is_forward = step.node.op == "attention"
+    if is_forward and step.results[0] is None:
         raise Declined
-    node, (q, k, *_), last = step.node, step.views, step.views[-1].base.dtype
+    views = dict(zip("QKVB", step.views) if is_forward else zip("GQKVB", step.views[2:]))
+    node, q, k, last = step.node, views["Q"], views["K"], step.views[-1].base.dtype
     _, tokens, heads, dim = q.shape
     names: dict[str, object] = {
         **{"TOKENS": tokens, "KEYS": k.shape[1], "HEADS": heads, "DIM": dim},
@@ -91,23 +115,45 @@ def _names(step: LibraryStep) -> dict[str, object]:
         "HALF": f'"{q.base.dtype}"',
         "SCALE": number(node.attrs["scale"], f32),
         "CAUSAL": int(node.attrs["causal"]),
-        "BIAS": int(len(step.views) > 3),
+        "BIAS": int("B" in views),
         "BIAS_TYPE": last,
         "FROM_BIAS": f"from_{last}" if last.is_half else "",
-        "LOGS": int(step.results[1] is not None),
+        "LOGS": int(is_forward and step.results[1] is not None),
     }
-    for letter, view in zip("QKVB", step.views):
+    for letter, view in views.items():
         suffix = "ULL" if view.base.size >> 32 else "U"
         for axis, (size, stride) in enumerate(zip(view.shape[:3], view.strides)):
             names[f"{letter}{axis}"] = f"{stride * (size > 1)}{suffix}"
     return names
 
 
+def _short_text(names: dict[str, object], kernel: str) -> str:
+    return template(names, "tensor_cores.cuh", "staging.cuh", "short_attention.cuh", kernel)
+
+
 def short(step: LibraryStep, _stream: "Handle") -> Source:
-    batch, tokens, heads, _ = step.views[0].shape
+    (batch, tokens, heads, dim), keys = step.views[0].shape, step.views[1].shape[1]
     warps = max(2, min(4, -(-tokens // 16)))
-    text = template(_names(step) | {"WARPS": warps}, "tensor_cores.cuh", "short_attention.cuh")
+    names = _names(step) | {"WARPS": warps, "WIDTH": heads * dim, "PADDED": -(-keys // 16) * 16}
+    text = _short_text(names, "short_attention_forward.cuh")
     return Source(text, batch * heads * -(-tokens // (16 * warps)), 32 * warps, ())
+
+
+def short_gradient(step: LibraryStep, _stream: "Handle") -> Source:
+    q, k = step.views[3:5]
+    warps, size = _gradient_sizes(q.shape, k.shape[1])
+    is_joined, width = "joined" in step.node.attrs, q.shape[2] * q.shape[3]
+    results = zip(("dq", "dk", "dv"), step.results * 3)
+    used = [name for name, y in results if y]
+    names = _names(step) | {f"HAS_{name.upper()}": 1 for name in used}
+    if is_joined:
+        names |= {"dk": f"(dq + {width})", "dv": f"(dq + {2 * width})", "RESULTS": "u16* dq,"}
+    else:
+        names |= {"RESULTS": "".join(f"u16* {name}, " for name in used)}
+    names |= {"WIDTH": width * (3 if is_joined else 1)}
+    names |= {"WARPS": warps, "PADDED": 16 * warps, "WIDEN": f"from_{q.base.dtype}"}
+    text = _short_text(names, "short_attention_gradient.cuh")
+    return Source(text, q.shape[0] * q.shape[2], 32 * warps, (), size)
 
 
 def flash(step: LibraryStep, _stream: "Handle") -> Source:
@@ -125,7 +171,7 @@ def flash(step: LibraryStep, _stream: "Handle") -> Source:
 
 def full(step: LibraryStep, _stream: "Handle") -> Source:
     batch, tokens, heads, dim = step.views[0].shape
-    text = template(_names(step), "full_attention.cuh")
+    text = template(_names(step), "staging.cuh", "full_attention.cuh")
     return Source(text, batch * heads * -(-tokens // 128), 128, (), _full_bytes(dim))
 
 
@@ -176,9 +222,10 @@ def _over_keys(
     if parts == 1:
         return source
     *places, scratch = (Place(word, 0) for word in range(len(step.views) + len(step.outputs) + 1))
-    inputs, outputs = places[: len(step.views)], places[len(step.views) :]
+    outputs = places[len(step.views) :]
+    lengths = places[4:5] if page else []
     calls = [
-        (source, [*inputs, scratch]),
-        (Source(second, blocks * rows, dim, ()), [scratch, *outputs]),
+        (source, [*places, scratch]),
+        (Source(second, blocks * rows, dim, ()), [scratch, *lengths, *outputs]),
     ]
     return Kernels(context, stream, calls, source.blocks * part_bytes)

@@ -20,6 +20,8 @@ from tenport.backends.cuda.workbench import Workbench
 from tenport.backends.providers import Declined, Providers
 from tenport.compiler.passes import make_plan
 from tenport.compiler.plan import Kernel, Target
+from tenport.compiler.rewrites import backward_in_bf16
+from tenport.compiler.rewrites.projections import join_gradients
 from tenport.dtypes import DType, of_numpy
 from tenport.graph import Graph, Shape, placeholder
 from tenport.lru import Lru
@@ -77,7 +79,10 @@ class CudaBackend:
     def compile(self, graph: Graph, donated: frozenset[int]) -> Executable:
         """It touches neither the stream nor the pool, so it may run beside other calls."""
         self._context.enter()
-        graph = everywhere(lambda region: masks.for_cudnn(region, self._context.capability))(graph)
+        if self._context.capability >= 80:
+            graph = backward_in_bf16(graph)
+        graph = everywhere(lambda region: masks.for_cudnn(region, self._context))(graph)
+        graph = everywhere(lambda region: join_gradients(region, self._target.keeps))(graph)
         graph = everywhere(elimination.for_small_systems)(graph)
         while True:
             plan = make_plan(graph, self._target, donated)

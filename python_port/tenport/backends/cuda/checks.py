@@ -30,7 +30,7 @@ class Record:
             np.frombuffer(memoryview(self._pinned), np.int64),
             context.event(),
         )
-        self._sites[:] = 0
+        self._pinned.raw = self._clear = bytes(len(self._pinned))
         self.address = addressof(self._pinned) + Faults.BYTES
 
     def mark(self) -> None:
@@ -47,9 +47,10 @@ class Record:
             self._sites[0] |= interrupt.is_wanted()
             time.sleep(0 if time.perf_counter() < awake_until else _NAP_SECONDS)
         self._event.wait()
-        if self._sites[0]:
-            raise interrupt.cancelled()
-        self._faults.raise_if_set(self._sites[2:])
+        if self._pinned.raw != self._clear:
+            if self._sites[0]:
+                raise interrupt.cancelled()
+            self._faults.raise_if_set(self._sites[2:])
 
     def verify(self) -> None:
         try:
@@ -59,7 +60,7 @@ class Record:
 
     def release(self) -> None:
         """No kernel may write to it any more."""
-        self._sites[:] = 0
+        self._pinned.raw = self._clear
         self._idle.append(self)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tenport.backends.cuda.actions import Kernels, Routine
+from tenport.backends.cuda.actions import Kernels, Launcher
 from tenport.backends.cuda.executable import Provided
 from tenport.backends.cuda.render import Source
 from tenport.backends.providers import Declined, Provider, Providers
@@ -84,7 +84,7 @@ class Chooser:
         }
         return self._bench.choose((_problem(step), source), step, trials) == "joined"
 
-    def _apart(self, step: LibraryStep) -> Routine:
+    def _apart(self, step: LibraryStep) -> Launcher:
         assert step.epilogue
         alone, count = replace(step, results=(step.node,), epilogue=None), len(step.views)
         nodes = (*step.later_inputs, *step.outputs)
@@ -96,19 +96,19 @@ class Chooser:
         first = self._trial(self._ranked(alone)[0], alone)
         return _InTurn(first, then, count, places[step.node].word, aligned(step.node))
 
-    def _trial(self, row: "Provider[Build]", step: LibraryStep) -> Routine:
+    def _trial(self, row: "Provider[Build]", step: LibraryStep) -> Launcher:
         launcher = row.build(step, self._bench.stream)
-        return launcher if isinstance(launcher, Routine) else self._as_routine(launcher, step)
+        return launcher if isinstance(launcher, Launcher) else self._as_routine(launcher, step)
 
-    def _as_routine(self, source: Source, step: LibraryStep) -> Routine:
+    def _as_routine(self, source: Source, step: LibraryStep) -> Launcher:
         places = [Place(word, 0) for word in range(len(step.inputs) + len(step.outputs))]
         return Kernels(self._context, self._bench.stream, [(source, places)])
 
 
-class _InTurn(Routine):
+class _InTurn(Launcher):
     """A step and then its epilogue. The scratch memory starts with room for what passes between."""
 
-    def __init__(self, first: Routine, then: Routine, count: int, word: int, room: int) -> None:
+    def __init__(self, first: Launcher, then: Launcher, count: int, word: int, room: int) -> None:
         self._first, self._then, self._count, self._word, self._room = (
             first,
             then,

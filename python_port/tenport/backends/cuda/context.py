@@ -4,7 +4,6 @@ Any thread may compile kernels and build launches. Only one uses the stream and 
 """
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ import cupy
 from cuda.bindings import driver as api
 from cupy.cuda import nvrtc
 
+from tenport import cores
 from tenport.backends.budget import Budget
 from tenport.backends.codegen.disk_cache import DiskCache
 from tenport.backends.cuda import driver, support
@@ -55,6 +55,7 @@ class Context:
         self.properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.capability: int = 10 * self.properties["major"] + self.properties["minor"]
         self.processors: int = self.properties["multiProcessorCount"]
+        self.shared_bytes: int = self.properties["sharedMemPerBlockOptin"]
         card = self.properties["name"], self.processors, self.capability
         # All that a kernel's speed hangs on, but for its library.
         self.machine = repr((card, driver.call(api.cuDriverGetVersion), nvrtc.getVersion()))
@@ -68,7 +69,7 @@ class Context:
         self._modules: Lru[driver.Module] = Lru(1024)
         self._compiling: dict[str, Future[bytes]] = {}
         self._lock = threading.Lock()
-        self._compilers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "tenport-nvrtc")
+        self._compilers = ThreadPoolExecutor(min(8, cores.usable()), "tenport-nvrtc")
         # With no fused multiply-add, a fused kernel rounds exactly as its separate ops would.
         architecture = f"sm_{self.capability}{'a' * (self.capability == 90)}"
         self._options = [f"-arch={architecture}", "-std=c++17", "--fmad=false", "-w"]

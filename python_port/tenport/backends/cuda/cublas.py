@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 from cupy.cuda import nvrtc
 
 from tenport.backends.cuda import libraries
-from tenport.backends.cuda.actions import Routine
+from tenport.backends.cuda.actions import Launcher
 from tenport.backends.cuda.driver import Handle, Owned
 from tenport.backends.cuda.workbench import Workbench
 from tenport.compiler.plan import LibraryStep, View
-from tenport.dtypes import DType, bf16, f16, f32, f64
+from tenport.dtypes import DType, bf16, f8_e4m3, f8_e5m2, f16, f32, f64
 from tenport.graph import Node
 from tenport.lru import Lru
 
 # The values of cudaDataType and cublasComputeType_t.
-_TYPES = {f32: 0, f64: 1, f16: 2, bf16: 14}
+_TYPES = {f32: 0, f64: 1, f16: 2, bf16: 14, f8_e4m3: 28, f8_e5m2: 29}
 _COMPUTE_F32, _COMPUTE_F64, _COMPUTE_TF32 = 68, 70, 77
 _CANDIDATES = 32
 # A product with no more multiplications than this is faster fused than as a library call.
@@ -49,12 +49,20 @@ class _Problem(NamedTuple):
     bias: bool
     residual: bool
     relu: bool
+    # Those of a and b, if they are 8-bit floats. Their product is then scaled.
+    formats: tuple[DType, ...]
 
 
 def suits(node: Node) -> bool:
     inner = node.inputs[0].shape[-1]
     fits = max(inner, *node.shape[-2:], math.prod(node.shape[:-2])) < 1 << 31
     return node.dtype.is_float and node.size * inner > _TINY_PRODUCT and fits
+
+
+def suits_scaled(node: Node, capability: int) -> bool:
+    columns, inner = node.inputs[1].shape
+    is_even = columns % 16 == 0 and inner % 16 == 0
+    return capability >= 89 and is_even and f8_e4m3 in node.attrs["formats"] and suits(node)
 
 
 def matrix_of(view: View) -> Matrix | None:
@@ -126,9 +134,11 @@ def _problem(step: LibraryStep) -> _Problem:
     """All that a product is built from, and so its key."""
     node, (a, b) = step.node, (matrix_of(view) for view in step.views[:2])
     assert a is not None and b is not None
+    if formats := node.attrs.get("formats", ()):
+        b = b._replace(transposed=True)
     sizes = math.prod(node.shape[:-2]), *node.shape[-2:], step.views[0].shape[-1]
     flags = (bool(node.attrs.get(name)) for name in ("tf32", "bias", "residual", "relu"))
-    return _Problem(node.dtype, sizes, a, b, *flags)  # type: ignore[arg-type]
+    return _Problem(node.dtype, sizes, a, b, *flags, formats)  # type: ignore[arg-type, call-arg]
 
 
 class _Description:
@@ -138,7 +148,7 @@ class _Description:
         lt, dtype, (_, m, n, k) = _lt(), problem.dtype, problem.sizes
         compute = _COMPUTE_TF32 if problem.tf32 and dtype is f32 else _COMPUTE_F32
         compute, scale = (_COMPUTE_F64, f64) if dtype is f64 else (compute, f32)
-        self.problem, self._bias = problem, 0
+        self.problem, self._third = problem, 0
         self.operation = Owned(
             lt.matmul_desc_create(compute, _TYPES[scale]), lt.matmul_desc_destroy
         )
@@ -150,28 +160,27 @@ class _Description:
         ):
             _set(lt.matmul_desc_set_attribute, self.operation, attribute, c_int(value))
         result = Matrix(False, n, m * n, 256)
-        self._owned = [
-            self._layout(*operand)
-            for operand in ((problem.b, n, k), (problem.a, k, m), (result, n, m))
-        ]
+        of_a, of_b = problem.formats or (dtype, dtype)
+        operands = (problem.b, of_b, n, k), (problem.a, of_a, k, m), (result, dtype, n, m)
+        self._owned = [self._layout(*operand) for operand in operands]
         self.layouts = [layout.handle for layout in self._owned]
 
-    def _layout(self, matrix: Matrix, rows: int, columns: int) -> Owned:
+    def _layout(self, matrix: Matrix, dtype: DType, rows: int, columns: int) -> Owned:
         lt, sizes = _lt(), (columns, rows) if matrix.transposed else (rows, columns)
-        dtype, batch = _TYPES[self.problem.dtype], self.problem.sizes[0]
-        layout = Owned(
-            lt.matrix_layout_create(dtype, *sizes, matrix.leading), lt.matrix_layout_destroy
-        )
+        created = lt.matrix_layout_create(_TYPES[dtype], *sizes, matrix.leading)
+        layout, batch = Owned(created, lt.matrix_layout_destroy), self.problem.sizes[0]
         if batch > 1:
             setter, names = lt.matrix_layout_set_attribute, lt.MatrixLayoutAttribute
             _set(setter, layout, names.BATCH_COUNT, c_int(batch))
             _set(setter, layout, names.STRIDED_BATCH_OFFSET, c_int64(matrix.batch_stride))
         return layout
 
-    def set_bias(self, address: int) -> None:
-        if address != self._bias:
-            lt, self._bias = _lt(), address
-            attribute = lt.MatmulDescAttribute.BIAS_POINTER
+    def set_third(self, address: int) -> None:
+        """That of the bias, or of the scale."""
+        if address != self._third:
+            lt, self._third = _lt(), address
+            names = lt.MatmulDescAttribute
+            attribute = names.A_SCALE_POINTER if self.problem.formats else names.BIAS_POINTER
             _set(lt.matmul_desc_set_attribute, self.operation, attribute, c_uint64(address))
 
     def candidates(self, handle: int, workspace_bytes: int) -> list[Any]:
@@ -186,9 +195,9 @@ class _Description:
             (names.MIN_ALIGNMENT_B_BYTES, c_uint32(problem.a.alignment)),
         ):
             _set(lt.matmul_preference_set_attribute, preference, attribute, value)
-        if problem.bias:
+        if problem.bias or problem.formats:
             # The library goes by the alignment of this address.
-            self.set_bias(256)
+            self.set_third(256)
         (b, a, y), found, count = self.layouts, lt.MatmulHeuristicResult(_CANDIDATES), c_int()
         lt.matmul_algo_get_heuristic(
             *(handle, self.operation.handle, b, a, y, y, preference.handle),
@@ -199,8 +208,8 @@ class _Description:
         return [found[i] for i in range(count.value)]
 
 
-class _Product(Routine):
-    """Takes the addresses of a, b, the bias and the residual if it has them, and the result."""
+class _Product(Launcher):
+    """Takes the addresses of a, b, any scale, bias or residual, and the result."""
 
     def __init__(
         self, description: _Description, candidate: Any, handle: int, stream: Handle
@@ -212,12 +221,13 @@ class _Product(Routine):
         self._head = handle, description.operation.handle, alpha
         # A candidate begins with its algorithm.
         self._algorithm, self._stream = int(candidate.ptr), int(stream)
-        self._has_bias, self._added = problem.bias, -2 if problem.residual else -1
+        self._has_third = problem.bias or bool(problem.formats)
+        self._added = -2 if problem.residual else -1
         self.scratch_bytes = int(candidate.workspace_size)
 
     def __call__(self, addresses: Sequence[int], scratch: int) -> None:
-        if self._has_bias:
-            self._description.set_bias(addresses[2])
+        if self._has_third:
+            self._description.set_third(addresses[2])
         b, a, y = self._description.layouts
         self._matmul(
             *self._head,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tenport import background
 from tenport.backends.cuda import cudnn_frontend, cudnn_plans, driver, libraries
-from tenport.backends.cuda.actions import Routine
+from tenport.backends.cuda.actions import Launcher
 from tenport.backends.cuda.context import Context
 from tenport.backends.cuda.cudnn_plans import Described, Problem
 from tenport.backends.cuda.driver import Handle
@@ -20,7 +20,7 @@ from tenport.compiler.buffer_assignment import aligned
 from tenport.compiler.plan import LibraryStep, View
 from tenport.compiler.roots import dense_view
 from tenport.dtypes import bf16, f16, f32, s32
-from tenport.graph import Node, signature
+from tenport.graph import Node, Shape, signature
 from tenport.lru import Lru
 from tenport.ops.attention import operands_of
 
@@ -123,7 +123,7 @@ class Cudnn:
                 _warn_once(f"cuDNN is off until one is taken off the loader's path ({error})")
             log.info("cuDNN declined %s of %s: %s", step.node.op, list(step.node.inputs), error)
             raise Declined from error
-        graph = _Graph(built, operands.spare, operands.spare_bytes)
+        graph = _Graph(built, operands.spare, operands.spare_bytes, operands.beside)
         # The only integers are the lengths of sequences.
         self._bench.load(step, _Call(graph, handle), integers=1)
         return graph
@@ -150,9 +150,11 @@ class _Graph(NamedTuple):
     # Results that cuDNN always writes but nothing reads: where each lies in the scratch memory.
     spare: dict[int, int]
     spare_bytes: int
+    # Results that lie further on in the last one's memory, and how far.
+    beside: dict[int, int]
 
 
-class _Call(Routine):
+class _Call(Launcher):
     """Takes the address of each input, then of each result that is used."""
 
     def __init__(self, graph: _Graph, handle: Any) -> None:
@@ -160,8 +162,9 @@ class _Call(Routine):
         self.scratch_bytes = graph.spare_bytes + graph.built.get_workspace_size()
 
     def __call__(self, addresses: Sequence[int], scratch: int) -> None:
-        built, spare, spare_bytes = self._graph
+        built, spare, spare_bytes, beside = self._graph
         pack = dict(enumerate(addresses, 1)) | {uid: scratch + at for uid, at in spare.items()}
+        pack |= {uid: addresses[-1] + at for uid, at in beside.items()}
         built.execute(pack, scratch + spare_bytes, handle=self._handle)
 
 
@@ -171,6 +174,14 @@ class _Operands:
     def __init__(self, step: LibraryStep) -> None:
         self._count, self.spare_bytes = len(step.views), 0
         self.spare: dict[int, int] = {}
+        self.beside: dict[int, int] = {}
+
+    def thirds(self, joined: Node, shape: Shape) -> list[Described | None]:
+        """Three results of `shape`, whose tokens lie side by side in the step's only one."""
+        uids, width = range(self._count + 1, self._count + 4), joined.shape[1]
+        self.beside = {uids[i]: i * width // 3 * joined.dtype.size for i in (1, 2)}
+        view = View(joined, 0, shape, (shape[1] * width, width, shape[3], 1))
+        return [_described(uid, view, _HEADS_FIRST) for uid in uids]
 
     def output(self, result: Node, used: bool, order: Sequence[int] | None) -> Described:
         if used:
@@ -196,10 +207,14 @@ def _attention(step: LibraryStep, operands: _Operands) -> Problem:
     causal = "use_causal_mask" if square else "use_causal_mask_bottom_right"
     options = {"attn_scale": node.attrs["scale"], causal: node.attrs["causal"]}
     outputs: list[Described | None] = []
-    for i, (type_, result) in enumerate(zip(node.parts, step.results)):
+    for i, (type_, result) in enumerate(
+        zip(() if "joined" in node.attrs else node.parts, step.results)
+    ):
         is_stats, is_used = i == 1 and not backward, result is not None
         y, order = Node("input", (), *type_), None if is_stats else _HEADS_FIRST
         outputs.append(operands.output(y, is_used, order) if is_used or not is_stats else None)
+    if "joined" in node.attrs:
+        outputs = operands.thirds(step.outputs[0], step.views[0].shape)
     if backward:
         options["use_padding_mask"] = bool(lengths)
     else:

@@ -7,6 +7,8 @@
 constexpr u32 ROWS = TOKENS * SHARING, GROUPS = HEADS / SHARING, RUN = DIM / 8;
 // A row's part is its sums, its peak and its total.
 constexpr u32 PITCH = DIM + 2;
+// A sequence of up to this length is left to one block, which needs no merging.
+constexpr int SHORT = 2 * WARPS * TURN;
 #define NONE __uint_as_float(0xff800000)
 
 #if LOGS
@@ -43,9 +45,16 @@ INLINE void finish(RESULTS, Merged all, u32 group, u32 row, u32 at) {
 }
 
 #if MERGES
-extern "C" __global__ void kernel(const f32* parts, RESULTS, bool independent) {
+extern "C" __global__ void kernel(const f32* parts,
+#if PAGE
+                                  const s32* lengths,
+#endif
+                                  RESULTS, bool independent) {
   await_predecessor(independent);
   const u32 group = blockIdx.x / ROWS, row = blockIdx.x % ROWS;
+#if PAGE
+  if (lengths[group / GROUPS / CHUNKS] <= SHORT) return;
+#endif
   FINISH(merge<PARTS>(parts + (u64)group * PARTS * ROWS * PITCH, row, threadIdx.x), group, row, threadIdx.x);
 }
 #else
@@ -56,10 +65,9 @@ kernel(const u16* q, const u16* k, const u16* v,
 #elif PAGE
        const s32* tables, const s32* lengths,
 #endif
+       RESULTS,
 #if PARTS > 1
        f32* parts,
-#else
-       RESULTS,
 #endif
        bool independent) {
   __shared__ f32 found[WARPS * ROWS * PITCH];
@@ -70,9 +78,11 @@ kernel(const u16* q, const u16* k, const u16* v,
   await_predecessor(independent);
 #if PAGE
   const int length = max(lengths[batch / CHUNKS] - (int)(CHUNKS - 1 - batch % CHUNKS) * TOKENS, 0);
+  const u32 count = lengths[batch / CHUNKS] <= SHORT ? 1 : PARTS;
+  if (blockIdx.x % PARTS >= count) return;
 #define PLACE(key) ((key) % PAGE)
 #else
-  constexpr int length = KEYS;
+  constexpr int length = KEYS, count = PARTS;
 #define PLACE(key) (key)
 #endif
   const u32 start = WINDOW ? max(length - TOKENS - WINDOW + 1, 0) / TURN : 0;
@@ -92,7 +102,7 @@ kernel(const u16* q, const u16* k, const u16* v,
 
   f32 sums[RUN][4] = {}, peak[2] = {NONE, NONE}, total[2] = {};
 #pragma unroll 1
-  for (u32 first = (start + blockIdx.x % PARTS * WARPS + warp) * TURN; first < length; first += PARTS * WARPS * TURN) {
+  for (u32 first = (start + blockIdx.x % PARTS * WARPS + warp) * TURN; first < length; first += count * WARPS * TURN) {
 #if PAGE
     const u64 entry = tables[batch / CHUNKS * (KEYS / PAGE) + first / PAGE];
 #else
@@ -175,12 +185,11 @@ kernel(const u16* q, const u16* k, const u16* v,
   for (u32 i = threadIdx.x; i < ROWS * DIM; i += WARPS * 32) {
     const u32 row = i / DIM, at = i % DIM;
     const Merged all = merge<WARPS>(found, row, at);
+    if (count == 1) FINISH(all, group, row, at);
 #if PARTS > 1
     f32* part = parts + ((u64)blockIdx.x * ROWS + row) * PITCH;
-    part[at] = all.sum;
-    if (at == 0) part[DIM] = all.peak, part[DIM + 1] = all.total;
-#else
-    FINISH(all, group, row, at);
+    if (count > 1) part[at] = all.sum;
+    if (count > 1 && at == 0) part[DIM] = all.peak, part[DIM + 1] = all.total;
 #endif
   }
   finish_in_order(independent);

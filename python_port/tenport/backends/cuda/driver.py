@@ -18,6 +18,7 @@ Handle = Any
 Extent = int | tuple[int, int, int]
 
 _RELAXED = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_NOT_READY = api.CUresult.CUDA_ERROR_NOT_READY
 # The bindings for CUDA 12 have these under the name of their version.
 _capture_info = getattr(api, "cuStreamGetCaptureInfo_v3", api.cuStreamGetCaptureInfo)
 _add_node = getattr(api, "cuGraphAddNode_v2", api.cuGraphAddNode)
@@ -65,19 +66,27 @@ class Owned:
 
 class Event(Owned):
     def __init__(self, timed: bool = False) -> None:
+        self._has_passed = False
         flags = 0 if timed else api.CUevent_flags.CU_EVENT_DISABLE_TIMING
         super().__init__(call(api.cuEventCreate, flags), api.cuEventDestroy)
 
     def record(self, stream: Handle) -> "Event":
-        call(api.cuEventRecord, self.handle, stream)
+        self._has_passed = False
+        if status := api.cuEventRecord(self.handle, stream)[0]:
+            check("cuEventRecord", status)
         return self
 
     def is_done(self) -> bool:
         """After a fault of the device it is, and `wait` raises."""
-        return bool(api.cuEventQuery(self.handle)[0] != api.CUresult.CUDA_ERROR_NOT_READY)
+        if not self._has_passed:
+            (status,) = api.cuEventQuery(self.handle)
+            self._has_passed = not status
+            return bool(status != _NOT_READY)
+        return True
 
     def wait(self) -> None:
-        call(api.cuEventSynchronize, self.handle)
+        if not self._has_passed and (status := api.cuEventSynchronize(self.handle)[0]):
+            check("cuEventSynchronize", status)
 
     def seconds_since(self, start: "Event") -> float:
         self.wait()

@@ -7,7 +7,7 @@ import cupy
 from cuda.bindings import driver as api
 
 from tenport.backends.cuda import driver
-from tenport.backends.cuda.actions import Routine
+from tenport.backends.cuda.actions import Launcher
 from tenport.backends.cuda.allocator import Epoch
 from tenport.backends.cuda.context import Context
 from tenport.backends.cuda.routines import array_at
@@ -40,7 +40,7 @@ def receive(value: Any, index: int) -> Any | None:
     return dlpack.borrow(value, cupy.from_dlpack)
 
 
-class PluginOp(Routine):
+class PluginOp(Launcher):
     """Other libraries have streams of their own, so the device is idle before it and after."""
 
     def __init__(self, context: Context, step: LibraryStep, device: str) -> None:

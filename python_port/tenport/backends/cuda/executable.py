@@ -1,6 +1,7 @@
 """Runs a plan on the GPU: step by step at first, and from then on as replayed CUDA Graphs."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,9 +14,10 @@ from tenport.backends.cuda.actions import (
     IDLE,
     Action,
     Generated,
+    Kernels,
+    Launcher,
     Library,
     Region,
-    Routine,
     Words,
 )
 from tenport.backends.cuda.checks import Checks
@@ -51,15 +53,22 @@ if TYPE_CHECKING:
 # In multiplications, on a large GPU: some tens of microseconds, and some tens of milliseconds.
 _HEAVY_WORK, _LONG_WORK = 1 << 31, 1 << 40
 # The largest tensor that is copied to spare a direct launch, and to spare a new recording.
-_STAGED_FOR_LIBRARY, _STAGED_FOR_REGION = 4 << 20, 64 << 20
+_STAGED_FOR_LIBRARY, _STAGED_FOR_REGION = 16 << 20, 64 << 20
+# The host hears of checks ahead of this much work, which takes about ten microseconds.
+_OVERLAPPED_WORK = 1 << 28
+# With this many results, as in a training step that donates nothing, most addresses change on each
+# call. The device is then set to work first, and the host follows in runs of this many steps.
+_MANY_RESULTS, _RUN = 32, 48
 _IDLE_CYCLES_A_STEP = 80_000
+# What a recording has for a result that is yet to be allocated. It is updated before it runs.
+_UNSET = ALIGNMENT
 _address = operator.attrgetter("ptr")
 
 
 class Provided(NamedTuple):
     """What runs a step. It is ready: no library has any more to load or to tune."""
 
-    launcher: Source | Routine
+    launcher: Source | Launcher
     capturable: bool = True
 
 
@@ -97,7 +106,7 @@ class CudaExecutable:
             s: Generated(context, sources[s], self._places(s, undoing)) for s in undoing.steps
         }
         # The arena is followed by the libraries' scratch memory, and then by staged tensors.
-        routines = [found for found, _ in provided.values() if isinstance(found, Routine)]
+        routines = [found for found, _ in provided.values() if isinstance(found, Launcher)]
         scratch = max((routine.scratch_bytes for routine in routines), default=0)
         self.working_bytes = self._staging_at = _aligned(plan.arena_bytes + scratch)
 
@@ -118,6 +127,12 @@ class CudaExecutable:
         # For each staged word, where it lies in the arena.
         self._staged: dict[int, int] = {}
         self._pauses = self._pauses_of(plan)
+        self._longest = _RUN if len(plan.fresh) >= _MANY_RESULTS else math.inf
+        # The size of each result by its word: those that are allocated first, and those that wait
+        # until `_halfway` steps have started.
+        self._early = dict(enumerate(self._sizes, plan.arena_word - len(self._sizes)))
+        self._halfway, late = self._late_results(plan)
+        self._late = {word: self._early.pop(word) for word in late}
         self._unrecorded: Program = []
         for done, action in enumerate(() if regions else self._actions, 1):
             assert not isinstance(action, Region)
@@ -136,7 +151,8 @@ class CudaExecutable:
             *sources,
             *(s for s, (found, _) in provided.items() if isinstance(found, Source)),
         }
-        orders = overlap.orders(body, kernels)
+        series = {s for s, (found, _) in provided.items() if isinstance(found, Kernels)}
+        orders = overlap.orders(body, kernels, series)
 
         def action_of(step: Step) -> Action:
             if isinstance(step, RegionStep):
@@ -182,8 +198,16 @@ class CudaExecutable:
             i for i, s in enumerate(plan.steps, 1) if isinstance(s, KernelStep) and s.checks
         ]
         rest = Body(plan.steps[checking[-1] :], plan.places)
-        is_early = multiplications(rest) > _HEAVY_WORK
+        is_early = multiplications(rest) > _OVERLAPPED_WORK
         return {checking[-1] if is_early else len(plan.steps): self._checks.mark}
+
+    def _late_results(self, plan: Plan) -> tuple[int, list[int]]:
+        """A run that may have written to its inputs cannot afford to run out of memory."""
+        half = len(plan.steps) // 2 // _RUN * _RUN
+        if self._overwrites or self._has_regions or half < self._longest:
+            return 0, []
+        used = {place.word for action in self._actions[:half] for place in action.places}
+        return half, [word for word in self._early if word not in used and word not in self._baked]
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         results, completion = self.start(arguments)
@@ -192,7 +216,7 @@ class CudaExecutable:
         return results
 
     def start(self, arguments: Sequence[Any]) -> tuple[list[Any], Completion | None]:
-        context, done = self._context, 0
+        context, done, late = self._context, 0, self._late
         context.enter()
         if self._is_heavy:
             context.heavy_runs += 1
@@ -208,6 +232,9 @@ class CudaExecutable:
                 if is_paced:
                     context.synchronize()
                     interrupt.check()
+                if late and started > self._halfway:
+                    self._allocate(late, memory, words)
+                    late = {}
                 work(words)
                 done = started
         except Exception as error:
@@ -228,9 +255,16 @@ class CudaExecutable:
     def _bind(self, arguments: Sequence[Any]) -> tuple[list[Any], Words]:
         """The last two words, for the arena and the fault record, are left to be filled in."""
         tensors, scalars = self._binding.tensors(arguments), self._binding.scalars(arguments)
-        fresh = [*map(self._context.pool.allocate, self._sizes)]
-        words = [*map(_address, tensors), *scalars, *map(_address, fresh), 0, 0]
-        return tensors + scalars + fresh, words
+        memory = [*tensors, *scalars, *self._sizes]
+        words = [*map(_address, tensors), *scalars, *[_UNSET] * len(self._sizes), 0, 0]
+        self._allocate(self._early, memory, words)
+        return memory, words
+
+    def _allocate(self, sizes: Mapping[int, int], memory: list[Any], words: Words) -> None:
+        allocate = self._context.pool.allocate
+        for word, size in sizes.items():
+            block = memory[word] = allocate(size)
+            words[word] = block.ptr
 
     def _abandon(self, error: Exception, done: int, words: Words) -> None:
         """Leaves no trace of a failed run, in the inputs or the recordings."""
@@ -297,7 +331,8 @@ class CudaExecutable:
         )
         pauses = {done + len(before): work for done, work in self._pauses.items()}
         actions = [*before, *self._actions, *after]
-        program = Recorder(context, words, direct, self._checks.wait).program(actions, pauses)
+        recorder = Recorder(context, words, direct, self._checks.wait)
+        program = recorder.program(actions, pauses, self._longest)
         return [(work, max(done - len(before), 0)) for work, done in program]
 
     def steps(self) -> list[StepReport]:
@@ -306,7 +341,8 @@ class CudaExecutable:
     def time_steps(self, arguments: Sequence[Any]) -> list[float]:
         context = self._context
         context.enter()
-        (_memory, words), record = self._bind(arguments), self._checks.take()
+        (memory, words), record = self._bind(arguments), self._checks.take()
+        self._allocate(self._late, memory, words)
         words[-2:] = context.pool.arena(self.working_bytes), record.address
         recorder = Recorder(context, words, (), self._checks.wait)
         programs = [recorder.program([action], {}) for action in self._actions]

@@ -6,6 +6,7 @@
 constexpr u32 SPANS = (TOKENS + 127) / 128, TILES = (KEYS + 63) / 64, STAGE_BYTES = 2 * BOX_BYTES;
 // A stage is filled again this many turns after its use, so that the wait for it is short.
 constexpr u32 SLACK = 2;
+constexpr f32 UNDERFLOW = 104, LARGE = 256;
 
 INLINE void load_tokens(u32 to, const TensorMap& map, u32 barrier, u32 head, u32 token, u32 batch) {
   asm volatile(BULK_COPY("4d.shared::cluster.global", " [%0], [%1, {%3, %4, %5, %6}], [%2];")
@@ -80,9 +81,7 @@ kernel(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
   __syncwarp();
 
   wait_for(arrived, 0);
-  // With no bias, a positive scale can wait until the peak has been taken off.
-  const bool is_late = !BIAS && SCALE > 0;
-  const f32 none = __uint_as_float(0xff800000), rate = is_late ? SCALE : 1.0f;
+  const f32 none = __uint_as_float(0xff800000);
   f32 sums[32] = {}, peaks[2] = {none, none}, totals[2] = {};
   Ring<STAGES> stage;
 
@@ -98,23 +97,37 @@ kernel(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
     f32 scores[32];
     u32 weights[16];
 #if BIAS
-    // Where registers allow, the bias is on its way during the product.
-    constexpr bool IS_EARLY = B2 == 0 || (sizeof(BIAS_TYPE) == 2 && KEYS % 2 == 0);
+    // Where registers allow, the bias is on its way during the product. Of one that is the same for
+    // all queries, each lane first looks at two keys, since padding leaves most tiles level.
+    constexpr bool IS_EARLY = B2 != 0 && sizeof(BIAS_TYPE) == 2 && KEYS % 2 == 0;
     Lanes<BIAS_TYPE, 2> early[16];
+    if (B2 == 0) early[0] = bias_beside(tile * 64 + lane * 2, 0);
 #pragma unroll
     for (int i = 0; i < 32 * IS_EARLY; i += 2) early[i / 2] = bias_beside(left, i);
 #endif
     wait_for(full + 8 * stage.at, stage.phase);
     multiply_tiles(scores, asked + warp / 4 * BOX_BYTES, false, from, false, false);
 
-#pragma unroll
-    for (int i = 0; i < 32; i += 2) {
+    // A positive scale can wait for the exponent, and so can a bias that is the same all over the tile.
 #if BIAS
-      const Lanes<BIAS_TYPE, 2> both = IS_EARLY ? early[i / 2] : bias_beside(left, i);
-      for (int j = 0; j < 2; j++) scores[i + j] = fmaf(scores[i + j], SCALE, FROM_BIAS(both.at[j]));
+    const f32 level = B2 ? 0 : __shfl_sync(~0u, FROM_BIAS(early[0].at[0]), 0);
+    const bool is_late = B2 == 0 && SCALE > 0 && __all_sync(~0u, FROM_BIAS(early[0].at[0]) == level && FROM_BIAS(early[0].at[1]) == level);
+    const f32 offset = is_late ? level : 0;
 #else
-      for (int j = 0; j < 2; j++) scores[i + j] *= is_late ? 1.0f : SCALE;
+    const bool is_late = SCALE > 0;
+    const f32 offset = 0;
 #endif
+    const f32 rate = is_late ? SCALE : 1.0f;
+    if (!is_late) {
+#pragma unroll
+      for (int i = 0; i < 32; i += 2) {
+#if BIAS
+        const Lanes<BIAS_TYPE, 2> both = IS_EARLY ? early[i / 2] : bias_beside(left, i);
+        for (int j = 0; j < 2; j++) scores[i + j] = fmaf(scores[i + j], SCALE, FROM_BIAS(both.at[j]));
+#else
+        for (int j = 0; j < 2; j++) scores[i + j] *= SCALE;
+#endif
+      }
     }
     if ((KEYS % 64 && tile == TILES - 1) || (CAUSAL && (int)tile * 64 + 63 > (int)(top + warp * 16) + ahead)) {
 #pragma unroll
@@ -123,21 +136,46 @@ kernel(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
         if (i / 4 * 8 + i % 2 > last - left) scores[i] = none;
       }
     }
+    f32 highest[2];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      f32 peak = peaks[r], total = 0;
+      highest[r] = larger(scores[2 * r], scores[2 * r + 1]);
 #pragma unroll
-      for (int i = 2 * r; i < 32; i += 4) peak = fmaxf(peak, fmaxf(scores[i], scores[i + 1]));
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
-      const f32 base = peak == none ? 0 : peak, decay = fast_exp(peaks[r] - base, rate);
+      for (int i = 2 * r + 4; i < 32; i += 4) highest[r] = larger(highest[r], larger(scores[i], scores[i + 1]));
+      highest[r] = fmaf(highest[r], rate, offset);
+    }
+    // Where a mask hides the whole tile, every weight would underflow. The values are still multiplied
+    // by those zeros, so that one which is not finite has its effect.
+    if (BIAS && __all_sync(~0u, highest[0] - peaks[0] < -UNDERFLOW && highest[1] - peaks[1] < -UNDERFLOW)) {
 #pragma unroll
-      for (int i = 2 * r; i < 32; i += 4) {
-        const f32 low = fast_exp(scores[i] - base, rate), high = fast_exp(scores[i + 1] - base, rate);
-        weights[i / 2] = pair(low, high), total += low + high;
-        sums[i] *= decay, sums[i + 1] *= decay;
+      for (int i = 0; i < 16; i++) weights[i] = 0;
+    } else {
+      f32 bases[2], decays[2];
+#pragma unroll
+      for (int r = 0; r < 2; r++) {
+        f32 peak = fmaxf(peaks[r], highest[r]);
+        for (int reach = 1; reach < 4; reach *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, reach));
+        bases[r] = peak == none ? 0 : peak, decays[r] = fast_exp(peaks[r] - bases[r]), peaks[r] = peak;
       }
-      peaks[r] = peak, totals[r] = fmaf(totals[r], decay, total);
+      // One fma gives the exponent, unless the peak is so large that it must be taken off exactly.
+      f32 slope = rate * LOG2E;
+      if (__any_sync(~0u, offset != 0 || fmaxf(fabsf(bases[0]), fabsf(bases[1])) > LARGE)) {
+#pragma unroll
+        for (int i = 0; i < 32; i++) scores[i] = fmaf(scores[i], rate, offset) - bases[i / 2 % 2];
+        slope = LOG2E, bases[0] = bases[1] = 0;
+      }
+#pragma unroll
+      for (int r = 0; r < 2; r++) {
+        const f32 shift = bases[r] * -LOG2E;
+        f32 total = totals[r] * decays[r];
+#pragma unroll
+        for (int i = 2 * r; i < 32; i += 4) {
+          const f32 low = fast_exp2(fmaf(scores[i], slope, shift)), high = fast_exp2(fmaf(scores[i + 1], slope, shift));
+          weights[i / 2] = pair(low, high), total += low + high;
+          sums[i] *= decays[r], sums[i + 1] *= decays[r];
+        }
+        totals[r] = total;
+      }
     }
     add_weighted(sums, weights, from + BOX_BYTES);
     if (TILES > STAGES && lane == 0) arrive(empty + 8 * stage.at);
@@ -149,14 +187,18 @@ kernel(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
     total += __shfl_xor_sync(~0u, total, 2);
     if (total == 0) total = 1;
     const u32 token = first + r * 8;
-    if (token >= TOKENS) continue;
     const f32 inverse = __fdividef(1.0f, total);
-    u16* to = out + ((batch * TOKENS + token) * HEADS + head) * 64 + column;
+    u16* to = out + ((batch * TOKENS + token) * HEADS + head) * 64 + lane % 2 * 8 + lane / 2 % 2 * 4;
+    // Neighbouring lanes swap pairs, so that each stores 8 bytes and a quad a whole sector.
 #pragma unroll
-    for (int i = 2 * r; i < 32; i += 4) *(u32*)(to + i / 4 * 8) = pair(sums[i] * inverse, sums[i + 1] * inverse);
+    for (int i = 2 * r; i < 32; i += 8) {
+      const u32 left = pair(sums[i] * inverse, sums[i + 1] * inverse), right = pair(sums[i + 4] * inverse, sums[i + 5] * inverse);
+      const u32 other = __shfl_xor_sync(~0u, lane % 2 ? left : right, 1);
+      if (token < TOKENS) *(Lanes<u32, 2>*)(to + i / 4 * 8) = {{lane % 2 ? other : left, lane % 2 ? right : other}};
+    }
 #if LOGS
-    if (column == 0)
-      logs[(batch * HEADS + head) * TOKENS + token] = (peaks[r] == none ? 0 : peaks[r] * rate) + logf(total);
+    if (column == 0 && token < TOKENS)
+      logs[(batch * HEADS + head) * TOKENS + token] = (peaks[r] == none ? 0 : peaks[r]) + logf(total);
 #endif
   }
   finish_in_order(independent);

@@ -10,7 +10,7 @@ template <u32 COUNT> INLINE void stage(f32* to, const f32* from, u64 stride, u32
 #pragma unroll
   for (u32 i = threadIdx.x; i < COUNT * DIM / 4; i += 128) {
     const u32 row = i / (DIM / 4), at = i % (DIM / 4) * 4;
-    *(Four*)(to + row * PITCH + at) = first + row < end ? *(const Four*)(from + (first + row) * stride + at) : Four{};
+    copy_soon(to + row * PITCH + at, from + min(first + row, end - 1) * stride + at, first + row < end);
   }
 }
 
@@ -39,16 +39,16 @@ kernel(const f32* q, const f32* k, const f32* v,
   const u32 head = blockIdx.x / SPANS % HEADS, batch = blockIdx.x / SPANS / HEADS;
   k += batch * K0 + head / SHARING * K2, v += batch * V0 + head / SHARING * V2;
   await_predecessor(independent);
-  stage<128>(queries, q + batch * Q0 + head * Q2, Q1, top, TOKENS);
+  stage<128>(queries, q + batch * Q0 + head * Q2, Q1, top, TOKENS), stage<64>(keys, k, K1, 0, KEYS);
 
   f32 sums[8][DIM / 8] = {}, peak[8], total[8] = {};
   for (u32 r = 0; r < 8; r++) peak[r] = NONE;
   const int end = CAUSAL ? min(KEYS, (int)top + 128 + KEYS - TOKENS) : KEYS;
 #pragma unroll 1
   for (int first = 0; first < end; first += 64) {
-    __syncthreads();
-    stage<64>(keys, k, K1, first, KEYS), stage<64>(values, v, V1, first, KEYS);
-    __syncthreads();
+    // The values come while the keys are used, and the next keys while the values are.
+    await_copies();
+    stage<64>(values, v, V1, first, KEYS);
     f32 scores[8][8] = {};
 #pragma unroll 2
     for (u32 at = 0; at < DIM; at += 4) {
@@ -81,7 +81,8 @@ kernel(const f32* q, const f32* k, const f32* v,
         total[r] += weights[(y + 16 * r) * WEIGHTS_PITCH + x + 8 * i] = __expf(scores[r][i] - level);
       for (u32 i = 0; i < DIM / 8; i++) sums[r][i] *= kept;
     }
-    __syncwarp();
+    await_copies();
+    if (first + 64 < end) stage<64>(keys, k, K1, first + 64, KEYS);
 
 #pragma unroll 2
     for (u32 key = 0; key < 64; key += 4) {
@@ -96,6 +97,7 @@ kernel(const f32* q, const f32* k, const f32* v,
         }
     }
   }
+  if (CAUSAL && end <= 0) await_copies();
 
 #pragma unroll
   for (u32 r = 0; r < 8; r++) {

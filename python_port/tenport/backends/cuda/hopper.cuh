@@ -75,6 +75,7 @@ template <int N> INLINE void await_products(f32 (&sums)[N]) {
   hold(sums);
 }
 
+#ifndef IN_REGISTERS
 // Adds the product of two tiles to the sums, or starts them with it, and waits.
 template <int N> INLINE void multiply_tiles(f32 (&sums)[N], u32 a, bool a_across, u32 b, bool b_across, bool adds) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -83,5 +84,6 @@ template <int N> INLINE void multiply_tiles(f32 (&sums)[N], u32 a, bool a_across
     WGMMA(sums, operand(a, quarter, a_across), operand(b, quarter, b_across), (u32)(adds || quarter));
   await_products(sums);
 }
+#endif
 
 template <class T> INLINE const T& at_shared(u32 address) { return *(const T*)__cvta_shared_to_generic(address); }

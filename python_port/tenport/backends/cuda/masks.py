@@ -8,6 +8,7 @@ gets a query of zeros, and its share of the keys' gradient comes from a second c
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tenport.backends.cuda import attention, cudnn_graphs
 from tenport.compiler.simplify import simplify
@@ -30,6 +31,9 @@ from tenport.ops.build import (
     zeros_like,
 )
 
+if TYPE_CHECKING:
+    from tenport.backends.cuda.context import Context
+
 # A row whose peak is within this needs no shift, which would round a half-precision bias again.
 _SMALL_PEAK = 16
 # The gradient's kernel gives the keys that fill its last tile a score of zero, unless it is told
@@ -37,7 +41,9 @@ _SMALL_PEAK = 16
 _TILE = 128
 
 
-def for_cudnn(graph: Graph, capability: int) -> Graph:
+def for_cudnn(graph: Graph, context: "Context") -> Graph:
+    capability = context.capability
+
     def takes(node: Node) -> bool:
         return node.op.startswith("attention") and cudnn_graphs.suits(node, capability)
 
@@ -48,8 +54,7 @@ def for_cudnn(graph: Graph, capability: int) -> Graph:
     def rule(node: Node, new: Renamed) -> Node | None:
         if node.op == "part" and node.inputs[0] in results:
             return results[node.inputs[0]][int(node.attrs["index"])]
-        is_ours = attention.suits_short, attention.suits_decoding, attention.suits_flash
-        if takes(node) and not any(suits(node, capability) for suits in is_ours):
+        if takes(node) and not attention.is_ours(node, capability, context.shared_bytes):
             copy = node.with_inputs([new[x] for x in node.inputs])
             results[node] = _forward(copy) if node.op == "attention" else _gradient(copy)
         return None

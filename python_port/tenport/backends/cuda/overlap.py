@@ -12,10 +12,11 @@ _MOST_BESIDE = 48
 _Extents = list[tuple[int, int, int]]
 
 
-def orders(body: Body, kernels: Container[Step]) -> dict[Step, int]:
-    """`kernels` are the steps that are one kernel of ours. Those that must wait are left out.
+def orders(body: Body, kernels: Container[Step], series: Container[Step]) -> dict[Step, int]:
+    """`kernels` are the steps that are one kernel of ours, and `series` several, which all wait.
 
-    When a kernel starts, all steps have ended that come before the last one that waited.
+    Those that must wait are left out. When a kernel starts, all steps have ended that come before
+    the last one that waited.
     """
     found: dict[Step, int] = {}
     reads: _Extents = []
@@ -36,5 +37,5 @@ def orders(body: Body, kernels: Container[Step]) -> dict[Step, int]:
             continue
         if follows and not meet(read[1:2], writes):
             found[step] = SETTLED
-        reads, writes = (read, written) if step in kernels else ([], [])
+        reads, writes = (read, written) if step in kernels or step in series else ([], [])
     return found

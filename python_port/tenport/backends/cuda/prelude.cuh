@@ -94,6 +94,17 @@ INLINE f32 erf_beside_one(f32 x) {
   return copysignf(1.0f - tail, x);
 }
 
+// GELU for a result in bf16. The normal tail is 2^(t p(t) - 1), good to 1 part in 1,400 up to 4.
+INLINE f32 gelu_for_bf16(f32 x) {
+  const f32 t = fminf(fabsf(x), 16.0f);
+  f32 p = fmaf(-0.000299983879f, t, 0.00569306093f), tail;
+  p = fmaf(p, t, -0.0480160792f);
+  p = fmaf(p, t, -0.464031984f);
+  p = fmaf(p, t, -1.14953338f);
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(fmaf(p, t, -1.0f)));
+  return fmaf(-t, tail, fmaf(0.5f, fabsf(x), 0.5f * x));
+}
+
 template <class T> INLINE T checked(u8 ok, T value, T safe, volatile s64* record) {
   if (ok) return value;
   // In a loop, the first failure is the one to report.

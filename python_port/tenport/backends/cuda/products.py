@@ -20,6 +20,7 @@ _THIN_BYTES = 74 << 10
 # Below these, a product is over too soon for an epilogue to pay for its compiling.
 _LEAST_WORK, _LEAST_WEIGHTS = 1 << 28, 1 << 17
 _LIGHT_EPILOGUE = 16
+_LONG_BLOCK, _FINE_WAVES = 16, 4
 
 
 def _fits(node: Node, capability: int) -> bool:
@@ -81,17 +82,26 @@ def _matrices(step: LibraryStep, height: int) -> tuple[Boxes, Boxes]:
     return rows, weights
 
 
-def wgmma(dtype: DType, size: int, transposed: str) -> dict[str, object]:
-    """For hopper.cuh. `size` is the result's width, and `transposed` the last two operands."""
+def wgmma(
+    dtype: DType, size: int, transposed: str, in_registers: bool = False
+) -> dict[str, object]:
+    """For hopper.cuh. `size` is the result's width, and `transposed` the last operands.
+
+    The left operand is a descriptor, or else four registers.
+    """
     count = size // 2
     sums = ", ".join(f"%{i}" for i in range(count))
     product = f"wgmma.mma_async.sync.aligned.m64n{size}k16.f32.{dtype}.{dtype}"
     written = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    return {
+    left, read = f"%{count + 2}", '"l"(a)'
+    if in_registers:
+        left = f"{{{', '.join(f'%{count + 2 + i}' for i in range(4))}}}"
+        read = ", ".join(f'"r"(a[{i}])' for i in range(4))
+    return dict.fromkeys(["IN_REGISTERS"] * in_registers, 1) | {
         "WGMMA(sums, a, b, adds)": (
-            f'asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; {product} {{{sums}}},'
-            f' %{count}, %{count + 1}, p, 1, 1, {transposed}; }}"'
-            f' : {written} : "l"(a), "l"(b), "r"(adds))'
+            f'asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 1}, 0; {product} {{{sums}}},'
+            f' {left}, %{count}, p, 1, 1, {transposed}; }}"'
+            f' : {written} : "l"(b), "r"(adds), {read})'
         )
     }
 
@@ -119,7 +129,10 @@ def thin(step: LibraryStep, processors: int) -> Source:
     if not epilogue.stays_within(64):
         raise Declined
     tiles, steps, split = -(-columns // 64), -(-a.sizes[0] // _DEPTH), 1
-    while split < 8 and tiles * split <= processors and steps >= 4 * split:
+    # Long blocks are cut finer still. Dependent launch places them unevenly, which short ones mend.
+    while split < 8 and steps >= 4 * split:
+        if tiles * split > processors * (_FINE_WAVES if steps > _LONG_BLOCK * split else 1):
+            break
         split *= 2
     stage, rest = 128 * (64 + height), 288 * height + _BARRIER_BYTES
     stages = min((_THIN_BYTES - rest) // stage, -(-steps // split))

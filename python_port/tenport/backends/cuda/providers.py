@@ -13,10 +13,11 @@ from tenport.backends.cuda import (
     quantized,
     routines,
     scan,
+    scatter,
     sort,
     user_kernel,
 )
-from tenport.backends.cuda.actions import Routine
+from tenport.backends.cuda.actions import Launcher
 from tenport.backends.cuda.context import Context
 from tenport.backends.cuda.driver import Handle
 from tenport.backends.cuda.render import Source
@@ -26,7 +27,7 @@ from tenport.compiler.plan import LibraryStep, View
 from tenport.graph import Node
 
 # Gives one kernel that takes the step's addresses, or a routine that works on the given stream.
-Build = Callable[[LibraryStep, Handle], Source | Routine]
+Build = Callable[[LibraryStep, Handle], Source | Launcher]
 
 
 def _aligned(_node: Node, _position: int, view: View) -> bool:
@@ -40,10 +41,10 @@ def _matrices(node: Node, position: int, view: View) -> bool:
 def table(context: Context, bench: Workbench, device: str) -> list[Provider[Build]]:
     capability = context.capability
     row: Callable[..., Provider[Build]] = functools.partial(Provider, reads=_aligned)
-    through_cupy = routines.Cupy(bench).build
+    library, through_cupy = cublas.Cublas(bench), routines.Cupy(bench).build
     processors = context.processors
     own = functools.partial(row, reads=_matrices, epilogues=True)
-    shared_bytes = context.properties["sharedMemPerBlockOptin"]
+    shared_bytes = context.shared_bytes
 
     def attends(name: str, build: Build, suits: Callable[[Node], bool]) -> Provider[Build]:
         return row(name, ["attention"], build, suits, reads=cudnn_graphs.reads, preferred=True)
@@ -56,7 +57,13 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             lambda node: products.suits_thin(node, capability),
             preferred=True,
         ),
-        row("cuBLASLt", ["matmul"], cublas.Cublas(bench).build, cublas.suits, reads=_matrices),
+        row("cuBLASLt", ["matmul"], library.build, cublas.suits, reads=_matrices),
+        row(
+            "cuBLASLt in FP8",
+            ["scaled_matmul"],
+            library.build,
+            lambda node: cublas.suits_scaled(node, capability),
+        ),
         # With no epilogue it would not pay for its compiling.
         own(
             "wide product",
@@ -71,6 +78,13 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             lambda step, _: products.wide(step, processors),
             lambda node: products.suits_convolution(node, capability),
             reads=products.reads_convolution,
+            preferred=True,
+        ),
+        row(
+            "tall packed product",
+            ["quantized_matmul"],
+            lambda step, _: quantized.render_tall(step, processors),
+            lambda node: quantized.suits_tall(node, capability),
             preferred=True,
         ),
         row(
@@ -108,9 +122,17 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             functools.partial(attention.paged, context),
             lambda node: attention.suits_paged(node, capability),
         ),
-        attends("flash attention", attention.flash, lambda n: attention.suits_flash(n, capability)),
         attends("short attention", attention.short, lambda n: attention.suits_short(n, capability)),
+        attends("flash attention", attention.flash, lambda n: attention.suits_flash(n, capability)),
         attends("f32 attention", attention.full, lambda n: attention.suits_full(n, shared_bytes)),
+        row(
+            "short attention's gradient",
+            ["attention_gradient"],
+            attention.short_gradient,
+            lambda node: attention.suits_short_gradient(node, capability, shared_bytes),
+            reads=cudnn_graphs.reads,
+            preferred=True,
+        ),
         # It takes about a second to build one attention, which a first call would have to wait for.
         row(
             "cuDNN",
@@ -120,7 +142,7 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             reads=cudnn_graphs.reads,
             fallback=True,
         ),
-        row("scatter", ["scatter"], functools.partial(routines.Scatter, context)),
+        row("scatter", ["scatter"], functools.partial(scatter.Scatter, context)),
         row("scan in warps", ["cumsum"], scan.in_warps, scan.suits_warps),
         row("scan in blocks", ["cumsum"], scan.in_blocks, scan.suits_blocks),
         row(
@@ -130,7 +152,12 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             scan.suits_chunks,
         ),
         row("bitonic sort", ["argsort"], sort.bitonic, sort.suits_bitonic),
-        row("radix sort", ["argsort"], functools.partial(sort.radix, context), sort.suits_radix),
+        row(
+            "radix sort",
+            ["argsort", "sort_by_key"],
+            functools.partial(sort.radix, context),
+            sort.suits_radix,
+        ),
         row(
             "CuPy's sort",
             ["argsort"],

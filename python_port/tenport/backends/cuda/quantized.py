@@ -1,6 +1,9 @@
-"""A few rows times a packed weight. With more rows, unpacking once for cuBLAS is the faster."""
+"""Products with a packed weight. Where none suits, the weight is unpacked for cuBLAS."""
 
+from tenport.backends.cuda.products import wgmma
 from tenport.backends.cuda.render import Source, template
+from tenport.backends.cuda.tensor_maps import Boxes
+from tenport.compiler.plan import LibraryStep
 from tenport.dtypes import bf16, f16, f64
 from tenport.graph import Node
 from tenport.ops.block_quantized import FORMATS, STRIP
@@ -8,6 +11,8 @@ from tenport.ops.quantized import STEP
 
 # A wide block's strips, and its warps, whose sums fill the shared memory that it may declare.
 SIDES, _WIDE_WARPS = 4, 12
+# What the stages of a tall kernel may take of a multiprocessor's shared memory.
+_STAGES_BYTES = 216 << 10
 
 
 def _on_tensor_cores(node: Node, capability: int) -> bool:
@@ -55,6 +60,45 @@ def render(node: Node, capability: int, sides: int = 1) -> Source:
     }
     blocks = -(-columns // (32 * sides)) * -(-rows // tile)
     return Source(template(names, "quantized.cuh"), blocks, 32 * warps, (rows,))
+
+
+def suits_tall(node: Node, capability: int) -> bool:
+    (rows, columns), largest = node.shape, max(x.size for x in (node, *node.inputs))
+    is_plain = node.dtype.is_half and not node.attrs["transposed"] and columns % 32 == 0
+    return capability == 90 and is_plain and rows > 16 and largest < 1 << 31
+
+
+def tall_tiles(rows: int, size: int, columns: int, processors: int) -> tuple[int, int]:
+    """The rows of a tile, and how many blocks share one."""
+    height, across, split = min(256, 1 << (rows - 1).bit_length()), -(-columns // 128), 1
+    if height == 256 and 4 * -(-rows // 256) * across < 3 * processors:
+        height = 128
+    tiles = -(-rows // height) * across
+    # A cluster of four must lie within one group of multiprocessors, which leaves some of them out.
+    for more, room in ((2, processors), (4, processors * 7 // 8)):
+        split = more if tiles * more <= room and size >= 512 * more else split
+    return height, split
+
+
+def render_tall(step: LibraryStep, processors: int) -> Source:
+    node, (x, words, scales), bits = step.node, step.node.inputs, step.node.attrs["bits"]
+    (rows, size), columns = x.shape, node.shape[1]
+    height, split = tall_tiles(rows, size, columns, processors)
+    phases, stage = 2 if height <= 64 else 1, 128 * height + 1024 * (bits + 1)
+    stages = min(16, _STAGES_BYTES // stage) // phases * phases
+    names = wgmma(node.dtype, height, "0", in_registers=True) | {
+        **{"BITS": bits, "INNER": f"{size}u", "COLUMNS": f"{columns}u", "HALF": f'"{node.dtype}"'},
+        **{"HEIGHT": height, "SPLIT": split, "STAGES": stages, "PHASES": phases},
+        "GROUP": f"{size // scales.shape[0]}u",
+    }
+    # The copy engine takes a word for two halves, and so 32 columns for a row of a tile.
+    maps = (
+        Boxes((size, rows), (2 * size,), (64, height)),
+        Boxes((64, words.shape[0], columns // 32), (4 * columns, 128), (64, 2 * bits, 4)),
+    )
+    text = template(names, "tensor_cores.cuh", "hopper.cuh", "packed_product.cuh")
+    blocks = -(-rows // height) * -(-columns // 128) * split
+    return Source(text, blocks, 256 * phases + 128, (rows,), stages * (stage + 16), maps)
 
 
 def suits_blocks(node: Node, capability: int) -> bool:

@@ -2,6 +2,7 @@
 //
 // With COUNTS, it counts each tile's digits, into [row][digit][tile]. Without, it takes the running
 // sums of those along each row, and moves every key to its place, keeping the order of equal digits.
+// Its entry of `order` goes with it. That starts as its position, unless it HAS_VALUES.
 constexpr int DIGITS = 256, THREADS = DIGITS, WARPS = THREADS / 32, ITEMS = TILE / THREADS;
 
 INLINE u32 digit_of(KEY key, int shift) { return (key ^ SIGN) >> shift & DIGITS - 1; }
@@ -99,7 +100,7 @@ kernel(const KEY* keys, const u32* order, const u32* sums, KEY* new_keys, u32* n
   }
 #pragma unroll
   for (int i = 0, at = own; i < ITEMS; i++, at += 32)
-    tile_order[ranks[i]] = shift && at < length ? order[base + first + at] : first + at;
+    tile_order[ranks[i]] = (shift || HAS_VALUES) && at < length ? order[base + first + at] : first + at;
   __syncthreads();
 
 #pragma unroll

@@ -6,6 +6,7 @@ their addresses are baked in. While such a tensor keeps moving, it is copied to 
 is small, and otherwise its library call is launched directly. Once it rests, it is baked in again.
 """
 
+import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -47,29 +48,28 @@ class Replay:
     """A recorded run of actions."""
 
     def __init__(self, context: "Context", actions: Sequence[Action], words: Words) -> None:
-        self._users: dict[int, list[tuple[Generated, Any]]] = {}
+        # For each kernel: its node, and how to read the words that it has been given.
+        self._kernels: list[tuple[Generated, Any, Callable[[Words], object]]] = []
+        used = {-1}
 
         def work(recording: "Recording") -> None:
             for action in actions:
                 capture(action, recording, words)
                 if isinstance(action, Generated):
-                    node = recording.last_node()
-                    for word in {place.word for place in action.places}:
-                        self._users.setdefault(word, []).append((action, node))
+                    used.update(own := {place.word for place in action.places})
+                    self._kernels.append((action, recording.last_node(), operator.itemgetter(*own)))
 
         self._recording = context.record(work)
-        self._words, self._read = words, operator.itemgetter(-1, *self._users)
+        self._words, self._read = words.copy(), operator.itemgetter(*used)
+        self._given = self._read(words)
 
     def __call__(self, words: Words) -> None:
-        if self._read(words) != self._read(self._words):
-            old = self._words
-            stale = {
-                a: n for w, users in self._users.items() if words[w] != old[w] for a, n in users
-            }
-            for action, node in stale.items():
-                action.bind(words)
-                action.launch.update(self._recording, node)
-            self._words = words
+        if (values := self._read(words)) != self._given:
+            for action, node, read in self._kernels:
+                if read(words) != read(self._words):
+                    action.bind(words)
+                    action.launch.update(self._recording, node)
+            self._words, self._given = words.copy(), values
         self._recording.replay()
 
 
@@ -82,8 +82,13 @@ class Recorder:
         """Library calls that use the words in `direct` are left out of recordings."""
         self._context, self._words, self._direct, self._wait = context, words, direct, wait
 
-    def program(self, actions: Sequence[Action], pauses: Mapping[int, Work]) -> Program:
-        """`pauses` has what the host does once so many actions have been started."""
+    def program(
+        self, actions: Sequence[Action], pauses: Mapping[int, Work], longest: float = math.inf
+    ) -> Program:
+        """`pauses` has what the host does once so many actions have been started.
+
+        The device works on one recording of `longest` actions while the next is being updated.
+        """
         program: Program = []
         run: list[Action] = []
 
@@ -99,7 +104,7 @@ class Recorder:
 
         for when, action in enumerate(actions):
             alone = self._alone(action)
-            if when in pauses or alone:
+            if when in pauses or alone or len(run) >= longest:
                 close(when)
             if alone:
                 program.append((alone, when + 1))

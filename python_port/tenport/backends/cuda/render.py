@@ -18,7 +18,7 @@ from tenport.compiler import expr as E
 from tenport.compiler.expr import Expr
 from tenport.compiler.lower import register_dtype
 from tenport.compiler.plan import Kernel
-from tenport.dtypes import DType, f32
+from tenport.dtypes import DType, bf16, f32
 
 # A block may declare 48 KiB. Totals that take more than this cross between warps in several rounds.
 _SHARED_BYTES = 32 << 10
@@ -53,6 +53,20 @@ def render(kernel: Kernel) -> Source:
     return Source(writer.text(), blocks, tiling.threads, (kernel.rows,))
 
 
+def _under_gelu(y: Expr) -> Expr | None:
+    """Its argument, if `y` is GELU as the op spells it."""
+    x = y.args[0].args[0] if y.op == "multiply" and y.args[0].op == "multiply" else None
+    if x is None or x.dtype is not f32:
+        return None
+
+    def with_number(op: str, a: Expr, number: float) -> Expr:
+        return E.make(op, (a, E.constant(f32.scalar(number).item(), f32)), f32)
+
+    erf = E.make("erf", (with_number("multiply", x, 0.5**0.5),), f32)
+    factors = with_number("multiply", x, 0.5), with_number("add", erf, 1)
+    return x if y.args == factors else None
+
+
 class Writer(KernelWriter):
     # In shared memory: where the next totals go, and how far any have gone.
     _shared_end = _shared_size = 0
@@ -85,6 +99,8 @@ class Writer(KernelWriter):
             return f"p{expr.attr}"
         if expr.op == "check":
             return f"checked<{expr.dtype}>({', '.join(args)}, faults + {2 * expr.attr})"
+        if expr.op == "round_to" and expr.attr is bf16 and (x := _under_gelu(expr.args[0])):
+            return f"round_bf16(gelu_for_bf16({self._names[x]}))"
         if expr.op == "add" and expr.dtype is f32:
             for term, other in (expr.args, expr.args[::-1]):
                 if term.op == "erf" and other is E.constant(1.0, f32):

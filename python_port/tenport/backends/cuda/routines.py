@@ -1,56 +1,23 @@
-"""The library steps of scatter, and those that CuPy runs."""
+"""The library steps that CuPy runs."""
 
 import importlib
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
-from cuda.bindings import driver as api
 
 from tenport.backends.cuda import driver
-from tenport.backends.cuda.actions import Routine
-from tenport.backends.cuda.context import Context
+from tenport.backends.cuda.actions import Launcher
 from tenport.backends.cuda.workbench import Workbench
 from tenport.backends.execution import array_linalg
 from tenport.compiler.plan import LibraryStep
 from tenport.graph import Node, placeholder, signature
 from tenport.lru import Lru
 
-_SCATTER = """
-extern "C" __global__
-void kernel({t}* out, const {i}* rows, const {t}* updates, u64 width, u64 n) {{
-  u64 at = (u64)blockIdx.x * blockDim.x + threadIdx.x;
-  if (at < n) {atomic}(out + (u64)rows[at / width] * width + at % width, updates[at]);
-}}
-"""
-
 log = logging.getLogger(__name__)
-
-
-class Scatter(Routine):
-    def __init__(self, context: Context, step: LibraryStep, stream: driver.Handle) -> None:
-        node = step.node
-        _, indices, updates = node.inputs
-        adds = node.attrs["fn"] == "sum"
-        # There is no signed 64-bit atomic sum, and the unsigned one gives the same bits.
-        dtype = "u64" if adds and node.dtype.name == "s64" else node.dtype
-        source = _SCATTER.format(
-            t=dtype, i=indices.dtype, atomic="atomicAdd" if adds else "atomicMax"
-        )
-        blocks = -(-updates.size // 256)
-        self._launch = driver.Launch(context.module(source), blocks, 256, 5, stream, False)
-        self._stream, self._bytes = stream, node.nbytes
-        self._sizes = [math.prod(node.shape[1:]), updates.size]
-
-    def __call__(self, addresses: Sequence[int], _scratch: int) -> None:
-        source, rows, updates, result = addresses
-        driver.call(api.cuMemcpyAsync, result, source, self._bytes, self._stream)
-        self._launch.values[:] = [result, rows, updates, *self._sizes]
-        self._launch.start()
 
 
 class Cupy:
@@ -88,7 +55,7 @@ class Cupy:
         return True
 
 
-class ThroughCupy(Routine):
+class ThroughCupy(Launcher):
     """It works on CuPy's current stream."""
 
     def __init__(self, step: LibraryStep) -> None:

@@ -1,4 +1,4 @@
-"""Stable sorts of integer keys along the last axis, which give each key's old position."""
+"""Stable sorts of integer keys along the last axis. They give each key's old position, or value."""
 
 import itertools
 from typing import TYPE_CHECKING
@@ -33,7 +33,8 @@ def suits_bitonic(node: Node) -> bool:
 
 def suits_radix(node: Node) -> bool:
     shortest = _BLOCK_ROW // 2 if node.size >= _MANY_KEYS else _BLOCK_ROW
-    return node.shape[-1] > shortest and not is_too_long(node)
+    fits = node.dtype is s32 if node.op == "argsort" else node.dtype.size == 4
+    return fits and shortest < node.shape[-1] < 1 << 31
 
 
 def _key_names(dtype: DType) -> dict[str, object]:
@@ -52,21 +53,22 @@ def bitonic(step: LibraryStep, _stream: "Handle") -> Source:
 
 def radix(context: "Context", step: LibraryStep, stream: "Handle") -> Kernels:
     """One pass for each byte of the keys, lowest first, back and forth between two buffers."""
-    (given,), size = step.node.inputs, step.node.shape[-1]
+    (given, *values), size = step.node.inputs, step.node.shape[-1]
+    result = Place(1 + len(values), 0)
     rows, tile = given.size // size, _TILE_BYTES // given.dtype.size
     tiles = -(-size // tile)
     sizes = [given.nbytes, given.nbytes, step.node.nbytes, *[4 * rows * _DIGITS * tiles] * 2]
     starts = itertools.accumulate((-(-n // ALIGNMENT) * ALIGNMENT for n in sizes), initial=0)
-    odd_keys, even_keys, odd_order, counts, sums, rest = (Place(2, start) for start in starts)
-    summing, more = scan.calls(u32, rows, _DIGITS * tiles, counts, sums, rest)
-    count, move = (
-        template({**_key_names(given.dtype), "TILE": tile, "COUNTS": flag}, "radix_sort.cuh")
-        for flag in (1, 0)
+    odd_keys, even_keys, odd_order, counts, sums, rest = (
+        Place(result.word + 1, start) for start in starts
     )
+    summing, more = scan.calls(u32, rows, _DIGITS * tiles, counts, sums, rest)
+    names = _key_names(given.dtype) | {"TILE": tile, "HAS_VALUES": len(values)}
+    count, move = (template(names | {"COUNTS": flag}, "radix_sort.cuh") for flag in (1, 0))
 
     calls: list[Call] = []
     keys, order = Place(0, 0), Place(1, 0)
-    targets = itertools.cycle([(odd_keys, odd_order), (even_keys, order)])
+    targets = itertools.cycle([(odd_keys, odd_order), (even_keys, result)])
     for shift, target in zip(range(0, given.dtype.bits, 8), targets):
         launch = rows * tiles, _DIGITS, (size, tiles, shift)
         calls += [(Source(count, *launch), [keys, counts]), *summing]

@@ -7,7 +7,7 @@ from cuda.bindings import driver as api
 
 from tenport import dtypes
 from tenport.backends.cuda import driver
-from tenport.backends.cuda.actions import Routine
+from tenport.backends.cuda.actions import Launcher
 from tenport.backends.cuda.context import Context
 from tenport.backends.cuda.user_source import Parameter, compile_source
 from tenport.compiler.plan import LibraryStep
@@ -94,7 +94,7 @@ def _word(name: str, parameter: Parameter, value: Number) -> int:
         raise error.within(name) from None
 
 
-class UserKernel(Routine):
+class UserKernel(Launcher):
     def __init__(
         self, stream: driver.Handle, step: LibraryStep, module: driver.Module, words: list[int]
     ) -> None:

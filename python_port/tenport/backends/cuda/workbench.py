@@ -14,7 +14,7 @@ import cupy
 from cuda.bindings import driver as api
 
 from tenport.backends.cuda import driver
-from tenport.backends.cuda.actions import IDLE, Routine
+from tenport.backends.cuda.actions import IDLE, Launcher
 from tenport.backends.cuda.context import Context
 from tenport.backends.cuda.render import Source
 from tenport.backends.execution.planned import multiplications
@@ -58,7 +58,7 @@ class Workbench:
         self._context.prepare(IDLE)
 
     def choose(
-        self, problem: object, step: LibraryStep, rivals: Mapping[str, Callable[[], Routine]]
+        self, problem: object, step: LibraryStep, rivals: Mapping[str, Callable[[], Launcher]]
     ) -> str:
         """The name of the fastest, or of the first if there is no room to time them.
 
@@ -88,7 +88,7 @@ class Workbench:
         self._choices.keep(problem, names, best, on_disk=is_fair)
         return best
 
-    def load(self, step: LibraryStep, routine: Routine, integers: int = 0) -> None:
+    def load(self, step: LibraryStep, routine: Launcher, integers: int = 0) -> None:
         """Calls a library once, so that no run has to load its kernels, which may fail."""
         with self._lock:
             if addresses := self._operands(step, routine.scratch_bytes, integers):
@@ -100,7 +100,7 @@ class Workbench:
         addresses = [addressof(nowhere)] * (len(step.views) + len(step.outputs))
         driver.Recording(self.stream, lambda _: routine(addresses, addressof(nowhere)))
 
-    def _time(self, routine: Routine, addresses: list[int], repeats: int) -> tuple[float, bool]:
+    def _time(self, routine: Launcher, addresses: list[int], repeats: int) -> tuple[float, bool]:
         """The seconds on the device, and whether those leave out the time that the host took."""
         *operands, scratch = addresses
         routine(operands, scratch)

@@ -5,6 +5,7 @@ Softmax and the norms need no pattern: the fuser makes one kernel of any computa
 
 import math
 
+from tenport import autodiff
 from tenport.compiler.patterns import Match, Rewrite, any_node, is_float_cast, node, one_of
 from tenport.compiler.rewrites.numbers import Scaled, exactly
 from tenport.compiler.simplify import uniform_value
@@ -49,6 +50,26 @@ GELU = [
         through=is_float_cast,
     )
 ]
+
+# As Nx derives it from Axon's GELU, with an erf and three divisions for each element.
+_g, _u = any_node(), Scaled(_x)
+_half_g = Scaled(_g)
+_bell = node("exp", node("negate", node("multiply", _u.pattern, _u.pattern)))
+_of_u = Scaled(node("multiply", node("multiply", _half_g.pattern, _x), _bell))
+_through_erf = Scaled(_of_u.pattern)
+_direct = node("multiply", _half_g.pattern, node("add", node("erf", _u.pattern), exactly(1)))
+
+
+def _gelu_gradient(match: Match) -> Node | None:
+    x, dtype = match[_x], match.root.dtype
+    factors = {_u: 0.5**0.5, _through_erf: 0.5**0.5, _of_u: 2 / math.pi**0.5}
+    if _half_g.factor(match) != 0.5 or not all(k.is_by(match, v, x) for k, v in factors.items()):
+        return None
+    wide = unary("watch", cast(x, dtype))
+    return autodiff.pull_back([gelu(wide)], [cast(match[_g], dtype)], [wide])[0]
+
+
+GELU_GRADIENT = [Rewrite(node("add", _direct, _through_erf.pattern), _gelu_gradient, is_float_cast)]
 _square = any_node(lambda x: not x.dtype.is_half)
 # A norm that divides by its root would divide once for each element.
 NORMS = [

@@ -48,9 +48,9 @@ _LONG = 256
 _WIDEST_HEAD = 128
 _SWAPPED = (0, 2, 1, 3)
 
-_product = node("matmul", where=lambda x: x.dtype.is_float)
-_scale = Scaled(_product)
-_plain = one_of(_scale.pattern, _product)
+PRODUCT = node("matmul", where=lambda x: x.dtype.is_float)
+SCALE = Scaled(PRODUCT)
+_plain = one_of(SCALE.pattern, PRODUCT)
 
 _test, _fill, _bias = any_node(), any_node(lambda x: (uniform_value(x) or 0) < 0), any_node()
 _kept = node("select", _test, _plain, _fill)
@@ -58,30 +58,30 @@ _selected = one_of(_kept, node("select", _test, _fill, _plain))
 _scores = one_of(node("add", _plain, _bias), _selected, _plain)
 
 
-def _by_row(name: str, x: Pattern) -> Pattern:
+def by_row(name: str, x: Pattern) -> Pattern:
     def is_it(y: Node) -> bool:
         return (y.attrs["fn"], y.attrs["axes"]) == (name, (y.inputs[0].rank - 1,))
 
     return node("reduce", x, where=is_it)
 
 
-def _along_rows(x: Pattern) -> Pattern:
+def along_rows(x: Pattern) -> Pattern:
     return node("broadcast", x, where=lambda y: y.inputs[0].shape == (*y.shape[:-1], 1))
 
 
-_peak = _by_row("max", _scores)
-_exp = node("exp", node("subtract", _scores, _along_rows(_peak)))
-_total = _by_row("sum", _exp)
-_softmax = one_of(
-    node("divide", _exp, _along_rows(_total)),
-    node("multiply", _exp, _along_rows(node("divide", exactly(1), _total))),
+_peak = by_row("max", _scores)
+EXP = node("exp", node("subtract", _scores, along_rows(_peak)))
+TOTAL = by_row("sum", EXP)
+SOFTMAX = one_of(
+    node("divide", EXP, along_rows(TOTAL)),
+    node("multiply", EXP, along_rows(node("divide", exactly(1), TOTAL))),
 )
 # PyTorch's exporter zeroes the weights that are NaN.
 _safe = node(
     "select",
-    node("not_equal", _softmax, _softmax),
+    node("not_equal", SOFTMAX, SOFTMAX),
     any_node(lambda x: uniform_value(x) == 0),
-    _softmax,
+    SOFTMAX,
 )
 
 
@@ -128,29 +128,37 @@ def _unscaled(x: Node) -> tuple[Node, float]:
     return x, 1.0
 
 
-def _score_shape(match: Match) -> Shape | None:
+def _score_shape(match: Match, v: Node) -> Shape | None:
     """`[batch, heads, tokens, keys]`, if no reshape on the way has changed what a row is."""
-    product, weights = match[_product], match.root.inputs[0]
-    spread = match[_peak].inputs[0], match[_total].inputs[0], match[_exp], match[_softmax]
-    if product.shape != weights.shape or any(x.shape[-1] != product.shape[-1] for x in spread):
+    product = match[PRODUCT]
+    spread = match[_peak].inputs[0], match[TOTAL].inputs[0], match[EXP]
+    if any(x.shape[-1] != product.shape[-1] for x in spread):
         return None
     for x in (product, match[_scores]):
         if x.rank == 4 and x.shape[2:] == product.shape[-2:]:
             return x.shape
-    is_narrow = max(product.inputs[0].shape[-1], match.root.shape[-1]) <= _WIDEST_HEAD
+    is_narrow = max(product.inputs[0].shape[-1], v.shape[-1]) <= _WIDEST_HEAD
     return (math.prod(product.shape[:-2]), 1, *product.shape[-2:]) if is_narrow else None
 
 
 def _attention(match: Match) -> Node | None:
-    product, root, shape = match[_product], match.root, _score_shape(match)
-    if shape is None or product.dtype is not root.dtype:
+    product, (weights, v) = match[PRODUCT], match.root.inputs
+    if product.shape != weights.shape or match[SOFTMAX].shape[-1] != product.shape[-1]:
         return None
-    if match.uses[match[_softmax]] > (3 if _safe in match else 1):
+    if product.dtype is not v.dtype or match.uses[match[SOFTMAX]] > (3 if _safe in match else 1):
         return None
-    (q, of_q), (k, of_k) = map(_unscaled, product.inputs)
-    q, k, v = (reshape_to(x, (*shape[:2], *x.shape[-2:])) for x in (q, k, root.inputs[1]))
+    return attended(match, product.inputs[0], product.inputs[1], v)
+
+
+def attended(match: Match, q: Node, k: Node, v: Node) -> Node | None:
+    """The weights that were matched, times `v`. `q` and `k` stand for their product's operands."""
+    result = (*q.shape[:-1], v.shape[-1])
+    if (shape := _score_shape(match, v)) is None:
+        return None
+    (q, of_q), (k, of_k) = _unscaled(q), _unscaled(k)
+    q, k, v = (reshape_to(x, (*shape[:2], *x.shape[-2:])) for x in (q, k, v))
     k, v = without_repeated_heads(permute(k, (0, 3, 1, 2)), permute(v, _SWAPPED))
-    operands = _Operands(permute(q, _SWAPPED), k, v, _scale.factor(match) * of_q * of_k)
+    operands = _Operands(permute(q, _SWAPPED), k, v, SCALE.factor(match) * of_q * of_k)
 
     found: _Result | None
     if _bias in match:
@@ -164,7 +172,7 @@ def _attention(match: Match) -> Node | None:
     y = found.y
     if _safe in match:
         y = where(found.is_lost, operands.by_head(fold("sum", mul(v, 0), (1,), keep=True)), y)
-    return reshape_to(permute(y, _SWAPPED), root.shape)
+    return reshape_to(permute(y, _SWAPPED), result)
 
 
 def _compact(bias: Node, facts: Facts) -> Node:
@@ -277,8 +285,8 @@ def _causally(operands: _Operands, causal: _Causal) -> _Result:
     return _Result(where(sees, y, evenly), is_lost)
 
 
-def _is_transparent(x: Node) -> bool:
+def is_transparent(x: Node) -> bool:
     return is_float_cast(x) or (x.op == "reshape" and x.flag is None)
 
 
-TABLE = [Rewrite(node("matmul", used_once(one_of(_safe, _softmax))), _attention, _is_transparent)]
+TABLE = [Rewrite(node("matmul", used_once(one_of(_safe, SOFTMAX))), _attention, is_transparent)]

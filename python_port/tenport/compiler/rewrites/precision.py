@@ -1,6 +1,6 @@
 """Large f32 products as two on TF32 tensor cores, where one operand has just been rounded to half.
 
-Nx takes the gradient of a mixed-precision model in f32, so every product in it is of this kind.
+Nx takes the gradient of an f16 model in f32, so every product in it is of this kind.
 TF32 holds the half operand exactly, and the other as the sum of two parts, to within 3 ulps.
 """
 

@@ -56,24 +56,28 @@ def _readers(x: Node, users: _Users) -> list[tuple[Node, Node | None]]:
     ]
 
 
-def _layer(product: Node, users: _Users) -> _Layer | None:
+def _is_given(x: Node, casts: bool) -> bool:
+    return x.op in ("input", "constant") or (casts and x.op == "cast" and x.inputs[0].op == "input")
+
+
+def _layer(product: Node, users: _Users, casts: bool) -> _Layer | None:
     """None if the result is better stored whole, or goes into an epilogue."""
     layer, found = _Layer(product, None, product), _readers(product, users)
     (mine, user), *others = found
     if user and user.op == "add" and not others:
         term = user.inputs[user.inputs[0] is mine]
-        if (bias := bias_along(term, product, 1)) and not past_reshapes(bias).inputs:
+        if (bias := bias_along(term, product, 1)) and _is_given(past_reshapes(bias), casts):
             layer, found = _Layer(product, bias, user), _readers(user, users)
 
     def reads_views(x: Node | None) -> bool:
         if x is None or x.op in ("add", "relu"):
             return False
-        return x.op == "attention" or PRIMITIVES[x.op].kind != "library"
+        return x.op.startswith("attention") or PRIMITIVES[x.op].kind != "library"
 
     return layer if all(reads_views(user) for _, user in found) else None
 
 
-def _groups(graph: Graph) -> list[list[_Layer]]:
+def _groups(graph: Graph, casts: bool) -> list[list[_Layer]]:
     users: defaultdict[Node, list[Node | None]] = defaultdict(list)
     for x in graph.outputs:
         users[x].append(None)
@@ -83,7 +87,7 @@ def _groups(graph: Graph) -> list[list[_Layer]]:
     groups: defaultdict[Hashable, list[_Layer]] = defaultdict(list)
     for x in graph.nodes:
         is_aligned = x.op == "matmul" and x.rank == 2 and x.shape[1] % _ALIGNED_COLUMNS == 0
-        if is_aligned and (layer := _layer(x, users)) and layer.weights.op in ("input", "constant"):
+        if is_aligned and (layer := _layer(x, users, casts)) and _is_given(layer.weights, casts):
             a, b = x.inputs
             groups[a, b.op, layer.weights.op, x.attrs["tf32"]].append(layer)
     return [group for group in groups.values() if len(group) > 1]
@@ -112,7 +116,8 @@ def _merged(group: list[_Layer], a: Node, is_transient: bool) -> list[Node]:
     ]
 
 
-def merge_siblings(graph: Graph) -> Graph:
+def merge_siblings(graph: Graph, casts: bool = False) -> Graph:
+    """With `casts`, weights may be arguments in another dtype."""
     loops = [(x, regions_of(x)[0]) for x in all_nodes(graph) if x.op == "loop"]
     invariant = {x for loop, body in loops for x in body.inputs[len(loop.parts) :]}
     tensors = sum(x.nbytes for x in graph.nodes if x.op in ("input", "constant"))
@@ -121,7 +126,7 @@ def merge_siblings(graph: Graph) -> Graph:
     def in_region(region: Graph) -> Graph:
         chosen: dict[Node, tuple[list[_Layer], bool]] = {}
         # Queries, keys and values come before the larger pairs, such as gate and up.
-        for group in sorted(_groups(region), key=_bytes):
+        for group in sorted(_groups(region, casts), key=_bytes):
             size, first = _bytes(group), group[0]
             if size > _GROUP_BYTES:
                 break
