@@ -169,8 +169,9 @@ def _paired(fields: Array, bits: int) -> Array:
     """
     eights: Array = fields.reshape(-1).view("<u8")
     if bits == 8:
-        middles = (eights ^ eights >> 8) & 0x0000FF00_0000FF00
-        return (eights ^ middles ^ middles << 8).view(np.uint8)
+        middles: Array = (eights ^ eights >> 8) & 0x0000FF00_0000FF00
+        middles ^= eights ^ middles << 8
+        return middles.view(np.uint8)
     # This product lines up every other field of eight, from bit 48.
     mask = 0x0001_0001_0001_0001 * ((1 << bits) - 1)
     factor = sum(1 << 48 + (bits - 16) * i for i in range(4))
