@@ -348,3 +348,11 @@ def test_weights_are_packed_once_for_all_shapes_and_counted():
         assert extra() == pytest.approx(512 * 256 * 4, abs=64)
         client.request("release", functions)
         assert extra() == 0
+
+        # A few rows read such weights where they lie, but not those that lie by rows.
+        compiled(20, weight)
+        assert extra() == 0
+        (x,) = upload(client, [noise(20, 512)])
+        y = client.compile(lambda x: [client.op("matmul", x, weight)], x)(x)
+        client.request("release", [x.id, y[0].id])
+        assert extra() == pytest.approx(512 * 256 * 4, abs=64)

@@ -13,7 +13,7 @@ from collections.abc import Container
 from tenport.backends.cpu.isa import Isa
 from tenport.backends.cpu.kernels.launching import ceiling, element
 from tenport.backends.cpu.kernels.microkernel import PANEL
-from tenport.backends.cpu.kernels.thin_product import FEW_ROWS, HEIGHT, is_thin
+from tenport.backends.cpu.kernels.thin_product import HEIGHT, is_thin
 from tenport.backends.cpu.layouts import before_transposing
 from tenport.compiler.roots import strided_view
 from tenport.dtypes import bf16, f32
@@ -125,7 +125,7 @@ def _product(a: Node, b: Node, isa: Isa, is_fixed: bool) -> Node:
     rows = math.prod(a.shape[batch:-1])
     is_tiled = not is_thin(rows, b)
     a = a if _pairs(isa, a, a.shape[-1]) and is_tiled else _widened(a)
-    packs = is_fixed and rows > FEW_ROWS and a.dtype is b.dtype
+    packs = is_fixed and is_tiled and a.dtype is b.dtype
     return reshape_to(_tiled(y, a, b, (batch, a.rank - 1), packs), y.shape)
 
 

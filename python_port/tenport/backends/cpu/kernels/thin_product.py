@@ -24,7 +24,7 @@ from tenport.dtypes import DType, f64
 from tenport.graph import Node
 
 # The rows that are taken at once, and the most in all where the right side lies by columns.
-HEIGHT, FEW_ROWS = 4, 32
+HEIGHT, _FEW_ROWS = 4, 32
 # A task's columns: where those are contiguous, enough for long reads.
 _FEWEST_COLUMNS, MOST_COLUMNS = 48, 1024
 # How much of a sum is taken before it joins the total.
@@ -161,7 +161,7 @@ def _write(isa: Isa, height: int, right: Right, dtype: DType) -> str:
 
 
 def is_thin(rows: int, right: Node) -> bool:
-    if not HEIGHT < rows <= FEW_ROWS:
+    if not HEIGHT < rows <= _FEW_ROWS:
         return rows <= HEIGHT
     view, depth = strided_view(right), right.shape[-2]
     return view is not None and product.right_layout(view) is Right.BY_COLUMNS and depth >= _DEPTH
