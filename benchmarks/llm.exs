@@ -51,7 +51,7 @@ defmodule Bench do
     x = step.(Tensor.ones([div(bytes, 4)]))
 
     times =
-      for _ <- 1..3 do
+      for _ <- 1..20 do
         Tenport.synchronize()
         start = now()
         for _ <- 1..10, do: Tenport.free(step.(x))
