@@ -214,6 +214,34 @@ def test_a_loop_with_steps_that_libraries_run(client, call):
     assert_close(call(body, noise(9))[0], want, 1e-4)
 
 
+def test_a_profile_has_the_steps_inside_loops_and_branches(client):
+    op = client.op
+
+    def body(x, table, turns):
+        def turn(i, x):
+            (x,) = client.branch(
+                op("less", i, 100), lambda: [op("sin", op("sort", x))], lambda: [op("cos", x)]
+            )
+            return [op("add", i, 1), op("add", x, op("take", table, i))]
+
+        return client.while_loop([0, x], lambda i, _: op("less", i, turns), turn)[1:]
+
+    def profile(turns):
+        operands = [x.id for x in (*arrays, client.tensor(np.int32(turns)))]
+        return client.request("profile", function.id, operands, 2)
+
+    arrays = upload(client, [noise(64, 9), noise(7)])
+    function = client.compile(body, *arrays, client.tensor(np.int32(0)))
+    for turns in (0, 2, 7):
+        inside = [step for step in profile(turns) if step["name"].startswith("while: ")]
+        assert {"cond:", "else:"} < {step["name"].split()[1] for step in inside}
+        for step in inside:
+            assert (step["seconds"] > 0) == (turns > 0 and "else:" not in step["name"]), step
+    # The turns that are not sampled run too.
+    with refused("invalid_argument", "out of"):
+        profile(8)
+
+
 def recurrent(client, h, xs, w):
     op = client.op
 

@@ -17,6 +17,10 @@ class StepReport(NamedTuple):
     bytes: int
 
 
+# A step, and its seconds on the device.
+Timed = tuple[StepReport, float]
+
+
 class Completion(Protocol):
     """Work that has been queued on a device."""
 
@@ -44,8 +48,8 @@ class Executable(Protocol):
 
     def steps(self) -> list[StepReport]: ...
 
-    def time_steps(self, arguments: Sequence[Any]) -> list[float]:
-        """Runs once, and gives the seconds that each step took on the device."""
+    def time_steps(self, arguments: Sequence[Any]) -> list[Timed]:
+        """Runs once. A loop or a branch may give its own steps, each for all of its turns."""
 
 
 class Backend(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tenport import background
-from tenport.backends.base import Backend
+from tenport.backends.base import Backend, Timed
 from tenport.errors import Spoiled, TenportError, invalid, mismatch, show
 from tenport.graph import Graph, Node, Renamed, number, placeholder_for, reachable, rewrite
 from tenport.handlers.callers import clock
@@ -335,7 +335,7 @@ def profile(session: Session, function: int, operands: Items, runs: int) -> Any:
     if not 1 <= runs <= 1000:
         raise invalid(f"runs must be from 1 to 1000, got {runs}")
 
-    def timed() -> Sequence[float]:
+    def timed() -> Sequence[Timed]:
         given = compiled.operands(session, operands)
         if any(isinstance(x, Tensor) and x.data is None for x in given):
             raise invalid("a tensor inside jit has no value to run on")
@@ -348,6 +348,6 @@ def profile(session: Session, function: int, operands: Items, runs: int) -> Any:
     # The first run tunes and loads, so it does not count.
     _, *rounds = (timed() for _ in range(runs + 1))
     return [
-        step._asdict() | {"seconds": statistics.median(times)}
-        for step, times in zip(target.executable.steps(), zip(*rounds))
+        same[0][0]._asdict() | {"seconds": statistics.median(seconds for _, seconds in same)}
+        for same in zip(*rounds)
     ]

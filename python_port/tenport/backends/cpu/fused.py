@@ -2,14 +2,13 @@
 
 import bisect
 import functools
-import itertools
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tenport.backends.base import StepReport
+from tenport.backends.base import StepReport, Timed
 from tenport.backends.cpu import sequencer
 from tenport.backends.cpu.allocator import LINE, Heap, address, aligned
 from tenport.backends.cpu.kernels.launching import Site
@@ -18,6 +17,7 @@ from tenport.backends.cpu.reference import function_of
 from tenport.backends.cpu.sequencer import Action, Launch
 from tenport.backends.execution import interrupt
 from tenport.backends.execution.planned import Binding, Faults, report, result_bytes
+from tenport.backends.execution.profiling import Stopwatch
 from tenport.compiler import expr as E
 from tenport.compiler.plan import Body, KernelStep, LibraryStep, Place, Plan, Step, View
 from tenport.compiler.roots import dense_view
@@ -55,6 +55,16 @@ def _empty(node: Node) -> Array:
     return aligned(shape, dtype) if node.op == "packed" else np.empty(shape, dtype)
 
 
+class _Rows(NamedTuple):
+    """Where a step lies in the program."""
+
+    begin: int
+    end: int
+    # Of a region.
+    flag: Place | None = None
+    bodies: Sequence[Sequence["_Rows"]] = ()
+
+
 class Fused:
     def __init__(self, graph: Graph, plan: Plan, jit: "Jit", heap: Heap) -> None:
         self.result_bytes = result_bytes(plan)
@@ -65,11 +75,7 @@ class Fused:
         # Wherever a kernel reports a failure.
         self._flags = [self._record]
         self._program = sequencer.Program(jit.pool, jit.threads)
-        # Where each of the plan's steps ends in the program.
-        self._ends = []
-        for step in plan.steps:
-            self._add(step, plan)
-            self._ends.append(len(self._program))
+        self._rows = [self._add(step, plan) for step in plan.steps]
         self._end = len(self._program)
         # The rows that follow are run only to undo a step.
         self._undo: dict[KernelStep, int] = {}
@@ -79,8 +85,8 @@ class Fused:
         self._program.close()
         self._sequencer = jit.sequencer
 
-    def _add(self, step: Step, body: Body) -> None:
-        program = self._program
+    def _add(self, step: Step, body: Body) -> _Rows:
+        program, top = self._program, len(self._program)
         if isinstance(step, LibraryStep):
             self._library(step, body)
         elif isinstance(step, KernelStep):
@@ -89,15 +95,16 @@ class Fused:
                 at = address(self._record) + self._faults.offset(step) + site * Faults.BYTES
                 program.host_if_set(at, functools.partial(_report, self._faults, self._record))
         else:
-            top, skip = len(program), program.jump_if_zero(body.places[step.flag])
-            for inner in step.bodies[0].steps:
-                self._add(inner, step.bodies[0])
+            flag, sides = body.places[step.flag], step.bodies
+            skip = program.jump_if_zero(flag)
+            bodies = [[self._add(inner, sides[0]) for inner in sides[0].steps]]
             leave = program.jump(top)
             program.land(skip)
             if not step.is_loop:
-                for inner in step.bodies[1].steps:
-                    self._add(inner, step.bodies[1])
+                bodies.append([self._add(inner, sides[1]) for inner in sides[1].steps])
                 program.land(leave)
+            return _Rows(top, len(program), flag, bodies)
+        return _Rows(top, len(program))
 
     def _kernel(self, step: KernelStep, body: Body) -> Launch:
         code, kernel = self._jit.load(step.kernel), step.kernel
@@ -159,7 +166,7 @@ class Fused:
                 at = program.serve(at, memory, words)
         except Exception as error:
             # A step that reports a failed check has run.
-            done = bisect.bisect_right(self._ends, program.past_checks(at))
+            done = bisect.bisect_right(self._rows, program.past_checks(at), key=lambda x: x.end)
             if done > plan.commit:
                 raise Spoiled(error) from error
             for step in plan.rollback(done):
@@ -174,10 +181,16 @@ class Fused:
     def steps(self) -> list[StepReport]:
         return [report(step) for step in self._plan.steps]
 
-    def time_steps(self, arguments: Sequence[Any]) -> list[float]:
-        (memory, words), seconds = self._bind(arguments), []
-        for begin, end in itertools.pairwise([0, *self._ends]):
+    def time_steps(self, arguments: Sequence[Any]) -> list[Timed]:
+        memory, words = self._bind(arguments)
+
+        def seconds(rows: _Rows) -> float:
             start = time.perf_counter()
-            self._execute(memory, address(words), begin, end)
-            seconds.append(time.perf_counter() - start)
-        return seconds
+            self._execute(memory, address(words), rows.begin, rows.end)
+            return time.perf_counter() - start
+
+        def is_set(region: Any) -> bool:
+            return bool(memory[region.flag.word].reshape(-1).view(np.uint8)[region.flag.offset])
+
+        stopwatch = Stopwatch(lambda steps: list(map(seconds, steps)), is_set)
+        return stopwatch.time(self._plan.steps, self._rows)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tenport.backends.base import StepReport
+from tenport.backends.base import StepReport, Timed
 from tenport.backends.cpu.allocator import LINE, Heap
 from tenport.backends.cpu.reference import ArrayFunction, function_of
 from tenport.backends.execution import interrupt
@@ -117,13 +117,13 @@ class Interpreter:
             for n in self._nodes
         ]
 
-    def time_steps(self, arguments: Sequence[Any]) -> list[float]:
+    def time_steps(self, arguments: Sequence[Any]) -> list[Timed]:
         values, seconds = [*arguments, *self._blank], []
         for function, reads, slot, _ in self._calls:
             start = time.perf_counter()
             values[slot] = function(*[values[i] for i in reads])
             seconds.append(time.perf_counter() - start)
-        return seconds
+        return list(zip(self.steps(), seconds))
 
 
 def _loop(regions: list[Interpreter], *inputs: Array) -> list[Array]:

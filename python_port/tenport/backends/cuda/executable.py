@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tenport import background
-from tenport.backends.base import Completion, StepReport
+from tenport.backends.base import Completion, StepReport, Timed
 from tenport.backends.cuda import overlap, recording
 from tenport.backends.cuda.actions import (
     DECIDE,
@@ -31,6 +31,7 @@ from tenport.backends.execution.planned import (
     report,
     result_bytes,
 )
+from tenport.backends.execution.profiling import Stopwatch
 from tenport.compiler.buffer_assignment import ALIGNMENT
 from tenport.compiler.plan import (
     Body,
@@ -338,28 +339,37 @@ class CudaExecutable:
     def steps(self) -> list[StepReport]:
         return [report(step) for step in self._plan.steps]
 
-    def time_steps(self, arguments: Sequence[Any]) -> list[float]:
+    def time_steps(self, arguments: Sequence[Any]) -> list[Timed]:
         context = self._context
         context.enter()
         (memory, words), record = self._bind(arguments), self._checks.take()
         self._allocate(self._late, memory, words)
         words[-2:] = context.pool.arena(self.working_bytes), record.address
         recorder = Recorder(context, words, (), self._checks.wait)
-        programs = [recorder.program([action], {}) for action in self._actions]
-        events = [context.event(timed=True) for _ in range(len(programs) + 1)]
-        # The GPU idles first while the steps queue up, so that the times leave Python out.
-        Generated(context, Source(IDLE, 1, 1, (_IDLE_CYCLES_A_STEP * len(events),)), [])(words)
-        events[0].record(context.stream)
+
+        def seconds(actions: Sequence[Action]) -> list[float]:
+            programs = [recorder.program([action], {}) for action in actions]
+            events = [context.event(timed=True) for _ in range(len(programs) + 1)]
+            # The GPU idles first while the steps queue up, so that the times leave Python out.
+            Generated(context, Source(IDLE, 1, 1, (_IDLE_CYCLES_A_STEP * len(events),)), [])(words)
+            events[0].record(context.stream)
+            try:
+                for program, event in zip(programs, events[1:]):
+                    for work, _ in program:
+                        work(words)
+                    event.record(context.stream)
+                self._checks.wait(words)
+            finally:
+                context.synchronize()
+            return [end.seconds_since(start) for start, end in itertools.pairwise(events)]
+
+        def is_set(region: Region) -> bool:
+            return context.read_flag(words[region.flag.word] + region.flag.offset)
+
         try:
-            for program, event in zip(programs, events[1:]):
-                for work, _ in program:
-                    work(words)
-                event.record(context.stream)
-            self._checks.wait(words)
+            return Stopwatch(seconds, is_set).time(self._plan.steps, self._actions)
         finally:
-            context.synchronize()
             record.release()
-        return [end.seconds_since(start) for start, end in itertools.pairwise(events)]
 
 
 def _aligned(size: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenport import limits
-from tenport.backends.base import StepReport
+from tenport.backends.base import StepReport, Timed
 from tenport.backends.execution import interrupt
 from tenport.backends.execution.planned import (
     Binding,
@@ -17,6 +17,7 @@ from tenport.backends.execution.planned import (
     report,
     result_bytes,
 )
+from tenport.backends.execution.profiling import Stopwatch
 from tenport.backends.webgpu.context import Context
 from tenport.backends.webgpu.queue import Launch, Range
 from tenport.backends.webgpu.shader import Bindings, Dispatch
@@ -293,12 +294,17 @@ class WebGpuExecutable:
     def steps(self) -> list[StepReport]:
         return [report(step) for step in self._plan.steps]
 
-    def time_steps(self, arguments: Sequence[Any]) -> list[float]:
+    def time_steps(self, arguments: Sequence[Any]) -> list[Timed]:
         """Each time includes a submission and a wait."""
-        (_memory, buffers), queue, seconds = self._buffers(arguments), self._context.queue, []
-        queue.wait()
-        for step in self._steps:
+        _memory, buffers = self._buffers(arguments)
+
+        def seconds(step: _Prepared) -> float:
             start = time.perf_counter()
             self._run_alone(step, buffers)
-            seconds.append(time.perf_counter() - start)
-        return seconds
+            return time.perf_counter() - start
+
+        self._context.queue.wait()
+        return Stopwatch(
+            lambda steps: list(map(seconds, steps)),
+            lambda region: self._is_set(region.flag, [], buffers),
+        ).time(self._plan.steps, self._steps)
