@@ -34,9 +34,12 @@ def test_a_constant_is_folded_once_for_every_shape(limited):
     w = limited.tensor(weights)
     for batch in range(1, 13):
         x = limited.tensor(noise(batch, 1024))
-        function = limited.compile(lambda x: [op("linear", x, op("multiply", w, 0.25))], x)
+        # The CPU would keep a packed copy too, of a weight that lay by rows.
+        function = limited.compile(
+            lambda x: [op("linear", x, op("transpose", op("multiply", w, 0.25)))], x
+        )
         (y,) = function(x)
-        assert_close(limited.read(y), noise(batch, 1024) @ weights.astype(float) * 0.25)
+        assert_close(limited.read(y), noise(batch, 1024) @ weights.T.astype(float) * 0.25)
         limited.request("free", [x.id, y.id])
         assert live(limited) == 8 * MIB
     release_all(limited)

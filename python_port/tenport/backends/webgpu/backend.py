@@ -35,7 +35,7 @@ def _table(context: Context) -> list[Provider[Build]]:
     return [
         Provider("tiled product", ["matmul"], matmul.render, matmul.suits, matmul.reads),
         Provider("attention", ["attention"], attention.render, attention.suits, attention.reads),
-        Provider("merge sort", ["argsort"], ordering.render),
+        Provider("merge sort", ["argsort"], ordering.render, ordering.is_round),
         Provider(
             "scatter",
             ["scatter"],

@@ -11,8 +11,9 @@ from tenport.ops import decompositions
 from tenport.ops.decompositions.matrices import Counter
 from tenport.ops.elementwise import erf_inv_through
 
-_REWRITTEN: dict[str, Callable[[Node], Node]] = {
+_REWRITTEN: dict[str, Callable[..., Node]] = {
     "argsort": ordering.merge_sort,
+    "sort_by_key": ordering.sort_by_key,
     "cumsum": ordering.running_sum,
     "erf_inv": functools.partial(erf_inv_through, f32),
 }
@@ -31,7 +32,8 @@ def without_libraries(graph: Graph, count: Counter) -> Graph:
         return None
 
     def others(node: Node, new: Renamed) -> Node | None:
-        return _REWRITTEN[node.op](new[node.inputs[0]]) if node.op in _REWRITTEN else None
+        rewritten = _REWRITTEN.get(node.op)
+        return rewritten(*(new[x] for x in node.inputs)) if rewritten else None
 
     if any(node.op == "routine" for node in graph.nodes):
         graph = simplify(Graph(graph.inputs, rewrite(graph.nodes, graph.outputs, routines)))

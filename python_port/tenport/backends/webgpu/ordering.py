@@ -6,6 +6,7 @@ from tenport.compiler.plan import LibraryStep
 from tenport.dtypes import s32
 from tenport.graph import Node
 from tenport.ops.build import add, compare, count_along, fold, reshape_to, where
+from tenport.ops.indexing import pick
 from tenport.ops.layout import cut_axis, new_axis, padded
 
 # Short runs are summed, or ranked, by comparing every pair in them.
@@ -13,11 +14,20 @@ _SUMMED, _RANKED = 16, 64
 
 
 def merge_sort(keys: Node) -> Node:
-    order, run = Node("argsort", (keys,), keys.shape, s32), _RANKED
+    order, run = Node("argsort", (keys,), keys.shape, s32, {"first": True}), _RANKED
     while run < keys.shape[-1]:
         order = Node("argsort", (keys, order), keys.shape, s32, {"run": run})
         run *= 2
     return order
+
+
+def sort_by_key(keys: Node, x: Node) -> Node:
+    return pick(x, merge_sort(keys), x.rank - 1)
+
+
+def is_round(node: Node) -> bool:
+    """A whole sort has no attributes, and no shader."""
+    return bool(node.attrs)
 
 
 def running_sum(x: Node) -> Node:
