@@ -130,8 +130,10 @@ def thin(step: LibraryStep, processors: int) -> Source:
         raise Declined
     tiles, steps, split = -(-columns // 64), -(-a.sizes[0] // _DEPTH), 1
     # Long blocks are cut finer still. Dependent launch places them unevenly, which short ones mend.
+    # With more rows, adding up the blocks' sums would cost more than that saves.
+    waves = _FINE_WAVES if rows == 1 else 1
     while split < 8 and steps >= 4 * split:
-        if tiles * split > processors * (_FINE_WAVES if steps > _LONG_BLOCK * split else 1):
+        if tiles * split > processors * (waves if steps > _LONG_BLOCK * split else 1):
             break
         split *= 2
     stage, rest = 128 * (64 + height), 288 * height + _BARRIER_BYTES
