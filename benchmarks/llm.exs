@@ -51,7 +51,7 @@ defmodule Bench do
     x = step.(Tensor.ones([div(bytes, 4)]))
 
     times =
-      for _ <- 1..20 do
+      for _ <- 1..3 do
         Tenport.synchronize()
         start = now()
         for _ <- 1..10, do: Tenport.free(step.(x))
@@ -73,5 +73,7 @@ end
 
 Process.flag(:trap_exit, true)
 plan = Tenport.Hub.config(hd(System.argv()))
-Bench.bandwidth(plan["copy_bytes"])
+bytes = plan["copy_bytes"]
+# Each result is large enough to have its caller collected, and this process holds every prompt.
+Task.await(Task.async(fn -> Bench.bandwidth(bytes) end), :infinity)
 Enum.each(plan["scenarios"], &Bench.run/1)
