@@ -30,7 +30,7 @@ def to_channels_last(graph: Graph, wanted: Callable[[Node], bool]) -> Graph:
         if node.op == "transpose":
             return permuted(inputs[0], node.attrs["axes"])
         if node.op in ("window", "cast", "reduce") and _is_pooled(node, inputs[0]):
-            return _pooled(node, inputs[0])
+            return pooled(node, inputs[0].inputs[0], tuple(inputs[0].attrs["axes"]))
         if node.rank >= 3 and any(map(_was_last, inputs)):
             return _sunk(node, inputs)
         return None
@@ -54,13 +54,14 @@ def _is_pooled(node: Node, x: Node) -> bool:
     return source.op == "window" or (node.op == "window" and _was_last(x))
 
 
-def _pooled(node: Node, x: Node) -> Node:
-    (source,), axes, attrs = x.inputs, tuple(x.attrs["axes"]), node.attrs
+def pooled(node: Node, source: Node, axes: tuple[int, ...]) -> Node:
+    """A cast, window or reduction of `permute(source, axes)`, with the transpose after it."""
+    attrs = node.attrs
     if node.op == "cast":
         return permute(cast(source, node.dtype), axes)
     if node.op == "window":
         sizes = node.shape[-1], attrs["stride"], attrs["dilation"]
-        return permute(window(source, axes[attrs["axis"]], *sizes), (*axes, x.rank))
+        return permute(window(source, axes[attrs["axis"]], *sizes), (*axes, len(axes)))
     folded = [axes[axis] for axis in attrs["axes"]]
     kept = [axis for axis in axes if axis not in folded]
     return permute(fold(attrs["fn"], source, folded), [*map(sorted(kept).index, kept)])

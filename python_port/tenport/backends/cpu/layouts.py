@@ -1,14 +1,13 @@
 """Keeps work in the order that its operands lie in, and transposes in tiles where it cannot."""
 
 from tenport.backends.cpu.kernels.transpose import extents
-from tenport.compiler.channels_last import permuted
+from tenport.compiler.channels_last import permuted, pooled
 from tenport.compiler.patterns import past_reshapes
 from tenport.compiler.plan import Target
 from tenport.compiler.roots import is_buffer, strided_view
 from tenport.graph import Graph, Node, Renamed, rewrite
-from tenport.ops.build import fold, permute, reshape_to
+from tenport.ops.build import permute, reshape_to
 from tenport.ops.primitives import PRIMITIVES, Primitive
-from tenport.ops.windows import window
 from tenport.regions import regions_of
 
 # A dense copy of a view whose last axis is not the one that is contiguous.
@@ -42,13 +41,8 @@ def before_transposing(node: Node) -> Node:
         return node
     back = tuple(map(axes.index, range(len(axes))))
     inputs, attrs = [permuted(x, back) for x in operands], dict(node.attrs)
-    if node.op == "window":
-        options = axes[attrs["axis"]], node.shape[-1], attrs["stride"], attrs["dilation"]
-        return permute(window(inputs[0], *options), (*axes, len(axes)))
-    if node.op == "reduce":
-        folded = [axes[axis] for axis in attrs["axes"]]
-        kept = [axis for axis in axes if axis not in folded]
-        return permute(fold(attrs["fn"], inputs[0], folded), list(map(sorted(kept).index, kept)))
+    if node.op in ("window", "reduce"):
+        return pooled(node, inputs[0], axes)
     if node.op == "concatenate":
         attrs["axis"] = axes[attrs["axis"]]
     elif node.op == "slice":
