@@ -55,6 +55,41 @@ defmodule Tenport.MemoryReturnTest do
     assert peak < 40 * 16_000_000
   end
 
+  test "a state of many tensors does not pile up, and its caller's limits stand" do
+    for flags <- [[], [max_heap_size: 400_000]] do
+      server = own_server()
+      step = Tenport.jit(&Tenport.Tree.map(&1, fn x -> Tensor.add(x, 1) end))
+      state = Map.new(1..160, &{"w#{&1}", Tensor.full([25_000], &1 / 1, server: server)})
+      step.(state)
+
+      elsewhere(fn ->
+        Enum.each(flags, fn {name, value} -> Process.flag(name, value) end)
+        before = Process.info(self(), :min_heap_size)
+        last = Enum.reduce(1..60, state, fn _, state -> step.(state) end)
+        assert Process.info(self(), :min_heap_size) == before
+        for n <- 1..160, do: assert(Tensor.item(Tensor.mean(last["w#{n}"])) == n + 60)
+      end)
+
+      assert {:ok, %{peak_bytes: peak}} = Tenport.memory(server: server)
+      assert peak < 20 * 16_000_000
+    end
+  end
+
+  test "a call that fails after its handles were made leaves nothing" do
+    server = own_server()
+    x = Tensor.new([1.0, 2.0], server: server)
+    take = Tenport.jit(&for(n <- 1..3, do: Tensor.add(Tensor.take(&1, &2), n)))
+
+    Tenport.scope(fn ->
+      assert_refused(:invalid_argument, "5", fn -> take.(x, Tensor.new([5], server: server)) end)
+      found = take.(x, Tensor.new([1], server: server))
+      assert Enum.map(found, &Tensor.to_list/1) == [[3.0], [4.0], [5.0]]
+    end)
+
+    assert {_, 8} = collected(server)
+    assert Tensor.to_list(x) == [1.0, 2.0]
+  end
+
   test "a compiled function keeps nothing alive that was in its arguments" do
     server = own_server()
     x = Tensor.ones([1000], server: server)

@@ -101,9 +101,11 @@ defmodule Tenport.Tree do
 
   @doc false
   # The leaves (tensors, and numbers if `numbers?`), and a template of all the rest. For `jit`, which
-  # gives `:scalars` or `:fixed`, a number is a leaf tagged `:scalar` or `:fixed`, and whatever else
-  # may hide numbers or handles is one tagged `:fixed`. A function says which structs are leaves too.
-  @spec split(t(), boolean() | :scalars | :fixed | (struct() -> boolean())) :: {list(), term()}
+  # gives an atom, a number is a leaf tagged `:scalar` if that is `:scalars` and otherwise `:fixed`,
+  # and whatever else may hide numbers or handles is one tagged `:fixed`. A function says which
+  # structs are leaves too.
+  @spec split(t(), boolean() | :scalars | :fixed | :results | (struct() -> boolean())) ::
+          {list(), term()}
   def split(tree, numbers?) do
     {template, leaves} = split(tree, numbers?, [])
     {:lists.reverse(leaves), template}
@@ -112,7 +114,10 @@ defmodule Tenport.Tree do
   defp split(%{__struct__: Tenport.Tensor} = tensor, _, leaves), do: {:leaf, [tensor | leaves]}
   defp split(number, true, leaves) when is_value(number), do: {:leaf, [number | leaves]}
   defp split(n, :scalars, leaves) when is_value(n), do: {:leaf, [{:scalar, n} | leaves]}
-  defp split(n, :fixed, leaves) when is_value(n), do: {:leaf, [{:fixed, n} | leaves]}
+
+  defp split(n, mode, leaves) when is_value(n) and mode in [:fixed, :results],
+    do: {:leaf, [{:fixed, n} | leaves]}
+
   defp split(list, numbers?, leaves) when length(list) >= 0, do: each(list, numbers?, leaves, [])
 
   defp split(tuple, numbers?, leaves) when is_tuple(tuple) do
@@ -129,8 +134,7 @@ defmodule Tenport.Tree do
         opaque(map, numbers?, leaves)
 
       true ->
-        # Sorted, because two large maps with the same keys may list them differently.
-        {keys, values} = map |> :maps.iterator(:ordered) |> :maps.to_list() |> :lists.unzip()
+        {keys, values} = columns(map, numbers?)
         {items, leaves} = each(values, numbers?, leaves, [])
         {{:map, keys, items}, leaves}
     end
@@ -141,7 +145,12 @@ defmodule Tenport.Tree do
 
   defp split(other, _, leaves), do: {{:fixed, other}, leaves}
 
-  defp opaque(term, numbers?, leaves) when numbers? not in [:scalars, :fixed],
+  # Two large maps with the same keys may list them differently. As arguments of `jit`, they then
+  # only get a trace each, which is not worth a sort on every call.
+  defp columns(map, mode) when mode in [:scalars, :fixed], do: {Map.keys(map), Map.values(map)}
+  defp columns(map, _), do: map |> :maps.iterator(:ordered) |> :maps.to_list() |> :lists.unzip()
+
+  defp opaque(term, numbers?, leaves) when numbers? not in [:scalars, :fixed, :results],
     do: {{:fixed, term}, leaves}
 
   defp opaque(term, _, leaves), do: {:leaf, [{:fixed, term} | leaves]}

@@ -29,6 +29,11 @@ defmodule Tenport.Wire do
 
   def decode(body), do: Msgpack.decode(body)
 
+  @doc "Whether it is an `ok` reply to a caller. Its value is not read."
+  @spec ok?(binary()) :: boolean()
+  def ok?(<<_array, 0xC4, size, _tag::binary-size(size), 0xA2, "ok", _::binary>>), do: true
+  def ok?(_other), do: false
+
   @doc "The tag alone, which is all that routing needs."
   @spec tag(binary()) :: binary() | nil
   def tag(<<@raw, _size::16, header::binary>>), do: tag(header)

@@ -13,7 +13,7 @@ defmodule Tenport.Handles.Collector do
   require Logger
   alias Tenport.Error
   alias Tenport.Handles.Token
-  alias Tenport.Handles.Collector.Idle
+  alias Tenport.Handles.Collector.{Heap, Idle}
   alias Tenport.Port.{Connection, Request}
   alias Tenport.Tracing.Cache
 
@@ -46,7 +46,7 @@ defmodule Tenport.Handles.Collector do
   @rows_a_ms 50
 
   # The counters. Bytes are counted twice: since the last sweep, and since a large heap's last major
-  # collection.
+  # collection. Young handles that are released come off the second count.
   @weight 1
   @sweeps 2
   @recent_bytes 3
@@ -72,12 +72,21 @@ defmodule Tenport.Handles.Collector do
 
   @spec track(t(), non_neg_integer(), Token.t()) :: true
   def track(collector, id, token),
-    do: :ets.insert(collector.young, {id, Token.weak(token), 0, :small})
+    do: :ets.insert(collector.young, {id, Token.weak(token), 0, 0})
+
+  @doc "As `track/3` and `weigh/3`, for handles whose sizes are known."
+  @spec track_all(t(), [Tenport.Handles.Handle.t()]) :: true
+  def track_all(collector, handles),
+    do:
+      :ets.insert(
+        collector.young,
+        for(x <- handles, do: {x.id, Token.weak(x.token), 0, x.weight})
+      )
 
   @doc "Says how many bytes a tracked handle has turned out to name."
   @spec weigh(t(), non_neg_integer(), non_neg_integer()) :: boolean()
   def weigh(collector, id, bytes),
-    do: bytes >= @large_bytes and :ets.update_element(collector.young, id, {4, :large})
+    do: bytes >= @large_bytes and :ets.update_element(collector.young, id, {4, bytes})
 
   @doc "Tracks a run of ids with one token, until `untrack_range/2`."
   @spec track_range(t(), non_neg_integer(), non_neg_integer(), Token.t()) :: true
@@ -90,16 +99,19 @@ defmodule Tenport.Handles.Collector do
   @spec weight(non_neg_integer()) :: pos_integer()
   def weight(bytes), do: max(bytes, @least_bytes)
 
-  @doc "Counts new handles, whose requests have been sent. May collect the caller and sweep."
-  @spec charge(t(), non_neg_integer(), non_neg_integer(), timeout()) :: :ok
-  def charge(%{counters: counters} = collector, weight, bytes, timeout) do
+  @doc "Counts the results of a request that has been sent. May collect the caller and sweep."
+  @spec charge(t(), [non_neg_integer()], non_neg_integer(), timeout()) :: :ok
+  def charge(%{counters: counters} = collector, sizes, operands, timeout) do
+    {bytes, tensors} = {:lists.sum(sizes), length(sizes) + operands}
     if bytes > @least_bytes, do: :atomics.add(counters, @recent_bytes, bytes)
 
-    if :atomics.add_get(counters, @weight, weight) > @threshold and
+    if :atomics.add_get(counters, @weight, Enum.reduce(sizes, 0, &(weight(&1) + &2))) > @threshold and
          :atomics.exchange(counters, @weight, 0) > @threshold do
       full? = rem(:atomics.add_get(counters, @sweeps, 1), @full_every) == 0
-      if type = collection(counters, full?), do: :erlang.garbage_collect(self(), type: type)
+      Heap.collect(collection(counters, Heap.words(tensors), full?), tensors)
       ask(collector, {:sweep, full?}, timeout)
+    else
+      Heap.collect(nil, tensors)
     end
 
     :ok
@@ -107,11 +119,11 @@ defmodule Tenport.Handles.Collector do
 
   # Any collection may turn into a major one, which copies the whole heap. So a large heap is
   # collected only when that may free a like amount.
-  defp collection(counters, full?) do
-    {_, words} = Process.info(self(), :total_heap_size)
-    allow_for_tokens(words)
+  defp collection(counters, words, full?) do
+    Heap.allow_for_tokens(if words >= @small_heap_words, do: words)
     recent = :atomics.exchange(counters, @recent_bytes, 0)
-    bytes = :atomics.add_get(counters, @bytes, recent)
+    # A minor collection may yet free what is recent.
+    bytes = :atomics.add_get(counters, @bytes, recent) - min(recent, @threshold)
 
     cond do
       words < @small_heap_words ->
@@ -127,18 +139,6 @@ defmodule Tenport.Handles.Collector do
       true ->
         nil
     end
-  end
-
-  # The BEAM counts tokens as binaries. Once a process keeps more of those than its allowance, every
-  # other collection is a major one. So the allowance of a large heap follows the heap's size.
-  defp allow_for_tokens(words) when words >= @small_heap_words do
-    own = Process.get(__MODULE__) || elem(Process.info(self(), :min_bin_vheap_size), 1)
-    Process.put(__MODULE__, own)
-    Process.flag(:min_bin_vheap_size, max(own, words))
-  end
-
-  defp allow_for_tokens(_words) do
-    if own = Process.delete(__MODULE__), do: Process.flag(:min_bin_vheap_size, own)
   end
 
   @doc "Stops tracking handles that were freed by hand."
@@ -281,17 +281,23 @@ defmodule Tenport.Handles.Collector do
         do: Request.tell(connection, ["release_range", first, first + count], nil)
   end
 
-  defp sweep_young(%{young: young} = collector) do
-    Enum.reduce(:ets.tab2list(young), [], fn {id, weak, age, size}, dead ->
-      live? = Token.alive?(weak)
-      if live? and age >= @old_age, do: :ets.insert(Map.fetch!(collector, size), {id, weak})
+  defp sweep_young(%{young: young, counters: counters} = collector) do
+    dead = Enum.reject(:ets.tab2list(young), &survives?(collector, &1))
+    freed = Enum.sum(for {_, _, _, bytes} <- dead, bytes >= @large_bytes, do: bytes)
+    if :atomics.sub_get(counters, @bytes, freed) < 0, do: :atomics.put(counters, @bytes, 0)
+    Enum.map(dead, &elem(&1, 0))
+  end
 
-      if live? and age < @old_age,
-        do: :ets.update_element(young, id, {3, age + 1}),
-        else: :ets.delete(young, id)
+  defp survives?(%{young: young} = collector, {id, weak, age, bytes}) do
+    live? = Token.alive?(weak)
+    elders = if bytes >= @large_bytes, do: collector.large, else: collector.small
+    if live? and age >= @old_age, do: :ets.insert(elders, {id, weak})
 
-      if live?, do: dead, else: [id | dead]
-    end)
+    if live? and age < @old_age,
+      do: :ets.update_element(young, id, {3, age + 1}),
+      else: :ets.delete(young, id)
+
+    live?
   end
 
   # Probes up to `count` rows after `cursor`. Gives the next cursor, or nil at the end.

@@ -25,42 +25,54 @@ defmodule Tenport.Handles.Handle do
   @spec make(Connection.t(), non_neg_integer(), (non_neg_integer() -> {[integer()], result})) ::
           {[t()], result}
         when result: term()
-  def make(%{collector: collector} = connection, most, send) do
-    first = :atomics.add_get(connection.ids, 1, max(most, 1)) - max(most, 1)
-    token = Token.new()
+  def make(connection, most, send) do
+    reserve(connection, most, 0, fn first, make ->
+      {sizes, result} = send.(first)
+      {make.(sizes), result}
+    end)
+  end
 
-    {handles, bytes, result} =
-      if most == 1 do
-        on_tables(fn -> Collector.track(collector, first, token) end)
-        {[bytes], result} = send.(first)
-        on_tables(fn -> Collector.weigh(collector, first, bytes) end)
-        {[new(connection, first, token, bytes)], bytes, result}
-      else
-        # One token stands in for all until the request has gone, so the server starts sooner.
-        on_tables(fn -> Collector.track_range(collector, first, most, token) end)
-        {sizes, result} = send_range(collector, first, send)
-        handles = Enum.with_index(sizes, &new(connection, first + &2, Token.new(), &1))
+  @doc """
+  As `make/3`, for a request that names so many `operands`. `send` also gets the function that makes
+  the handles from their sizes. It calls that once the request has gone, with or without its reply.
+  """
+  @spec reserve(Connection.t(), non_neg_integer(), non_neg_integer(), send) :: result
+        when result: term(), send: (non_neg_integer(), ([integer()] -> [t()]) -> result)
+  def reserve(%{collector: collector} = connection, 1, operands, send) do
+    {id, token} = {:atomics.add_get(connection.ids, 1, 1) - 1, Token.new()}
+    on_tables(fn -> Collector.track(collector, id, token) end)
 
-        on_tables(fn ->
-          for handle <- handles do
-            Collector.track(collector, handle.id, handle.token)
-            Collector.weigh(collector, handle.id, handle.weight)
-          end
+    send.(id, fn [bytes] = sizes ->
+      on_tables(fn -> Collector.weigh(collector, id, bytes) end)
+      Collector.charge(collector, sizes, operands, connection.timeout)
+      [new(connection, id, token, bytes)]
+    end)
+  end
 
-          Collector.untrack_range(collector, first)
-        end)
+  # One token stands in for all until the request has gone, so the server starts sooner.
+  def reserve(%{collector: collector} = connection, most, operands, send) do
+    {first, token} =
+      {:atomics.add_get(connection.ids, 1, max(most, 1)) - max(most, 1), Token.new()}
 
-        Request.alive(token)
-        {handles, Enum.sum(sizes), result}
-      end
+    on_tables(fn -> Collector.track_range(collector, first, most, token) end)
 
-    Collector.charge(collector, total_weight(handles), bytes, connection.timeout)
-    {handles, result}
+    send_range(collector, first, send, fn sizes ->
+      Collector.charge(collector, sizes, operands, connection.timeout)
+      handles = Enum.with_index(sizes, &new(connection, first + &2, Token.new(), &1))
+
+      on_tables(fn ->
+        Collector.track_all(collector, handles)
+        Collector.untrack_range(collector, first)
+      end)
+
+      Request.alive(token)
+      handles
+    end)
   end
 
   # A request that was refused has made nothing. One that timed out may yet.
-  defp send_range(collector, first, send) do
-    send.(first)
+  defp send_range(collector, first, send, make) do
+    send.(first, make)
   rescue
     error in Error ->
       if error.code not in [:timeout, :server_down],

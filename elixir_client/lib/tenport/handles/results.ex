@@ -23,13 +23,20 @@ defmodule Tenport.Handles.Results do
           {[Tenport.Tensor.t()], result}
         when result: term()
   def make_with(connection, most, send) do
-    {handles, {types, result}} =
-      Handle.make(connection, most, fn first ->
-        {types, result} = send.(first)
-        {Enum.map(types, &bytes/1), {types, result}}
-      end)
+    reserve(connection, most, 0, fn first, make ->
+      {types, result} = send.(first)
+      {make.(types), result}
+    end)
+  end
 
-    {tensors(handles, types), result}
+  @doc "As `Handle.reserve/4`. The function that `send` gets makes tensors from their types."
+  @spec reserve(Connection.t(), non_neg_integer(), non_neg_integer(), send) :: result
+        when result: term(),
+             send: (non_neg_integer(), ([type()] -> [Tenport.Tensor.t()]) -> result)
+  def reserve(connection, most, operands, send) do
+    Handle.reserve(connection, most, operands, fn first, make ->
+      send.(first, fn types -> tensors(make.(Enum.map(types, &bytes/1)), types) end)
+    end)
   end
 
   @doc "New handles as tensors, which the caller's scope owns."

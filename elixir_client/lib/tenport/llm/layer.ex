@@ -3,7 +3,7 @@ defmodule Tenport.LLM.Layer do
   One layer of a decoder during one step, and the parts from which its block is made.
 
   `config` is a `Tenport.LLM.Config`, and `index` counts from 0. A weight has transformers' name,
-  less the layer's prefix, whichever format it came from. Unless they are packed, attention's three
+  less the layer's prefix, whichever format it came from. Where they are of one type, attention's three
   projections are joined as `self_attn.qkv_proj`.
   """
 

@@ -3,6 +3,7 @@ defmodule Tenport.LLM.Weights do
   # A model's weights under transformers' names, from safetensors or GGUF.
 
   alias Tenport.{Error, GGUF, Safetensors, Tensor}
+  alias Tenport.GGUF.Weight
   alias Tenport.LLM.Config
 
   @from_gguf %{
@@ -35,8 +36,9 @@ defmodule Tenport.LLM.Weights do
     [matrices, biases] =
       for kind <- ~w(weight bias), do: for(x <- ~w(q k v), do: "#{prefix}.#{x}_proj.#{kind}")
 
-    case {Enum.map(matrices, &weights[&1]), Enum.uniq(Enum.map(biases, &is_map_key(weights, &1)))} do
-      {[%Tensor{dtype: dtype}, %Tensor{dtype: dtype}, %Tensor{dtype: dtype}], [biased?]} ->
+    case {Enum.uniq(Enum.map(matrices, &kind(weights[&1]))),
+          Enum.uniq(Enum.map(biases, &is_map_key(weights, &1)))} do
+      {[kind], [biased?]} when kind != nil ->
         weights = stacked(weights, matrices, "#{prefix}.qkv_proj.weight")
         if biased?, do: stacked(weights, biases, "#{prefix}.qkv_proj.bias"), else: weights
 
@@ -45,12 +47,27 @@ defmodule Tenport.LLM.Weights do
     end
   end
 
+  # Weights of one kind can be joined. A packed one must end with a whole strip of outputs.
+  defp kind(%Tensor{dtype: dtype}), do: dtype
+
+  defp kind(%Weight{type: type, shape: [outputs, inputs]}) when rem(outputs, 32) == 0,
+    do: {type, inputs}
+
+  defp kind(_other), do: nil
+
   defp stacked(weights, names, name) do
     {parts, weights} = Enum.map_reduce(names, weights, &Map.pop!(&2, &1))
-    whole = Tensor.concatenate(parts)
-    Enum.each(parts, &Tenport.free/1)
+    whole = concatenate(parts)
+    Enum.each(Tenport.Tree.tensors(parts), &Tenport.free/1)
     Map.put(weights, name, whole)
   end
+
+  defp concatenate([%Weight{shape: [_, inputs]} = first | _] = parts) do
+    outputs = Enum.sum(Enum.map(parts, &hd(&1.shape)))
+    %{first | blocks: Tensor.concatenate(Enum.map(parts, & &1.blocks)), shape: [outputs, inputs]}
+  end
+
+  defp concatenate(parts), do: Tensor.concatenate(parts)
 
   defp read(path, %{format: :gguf}, dtype, place) do
     names = Map.keys(GGUF.describe(path, server: place[:server]).tensors)

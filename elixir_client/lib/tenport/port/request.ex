@@ -29,7 +29,20 @@ defmodule Tenport.Port.Request do
 
   @doc "Sends a request and gives its reply. Options: `:payload` and `:timeout`."
   @spec call(Connection.t(), list(), term(), keyword()) :: term()
-  def call(connection, message, hold \\ nil, options \\ []) do
+  def call(connection, message, hold \\ nil, options \\ []),
+    do: exchange(connection, message, hold, options, & &1.(nil))
+
+  @doc "Sends a request, and does `work` while the server does. Gives its result, on success."
+  @spec overlap(Connection.t(), list(), term(), (-> result)) :: result when result: term()
+  def overlap(connection, message, hold, work) do
+    exchange(connection, message, hold, [], fn await ->
+      result = work.()
+      await.(:unread)
+      result
+    end)
+  end
+
+  defp exchange(connection, message, hold, options, then) do
     deadline = deadline(options[:timeout] || connection.timeout)
     start = Telemetry.start(connection)
     caller = Callers.number(connection)
@@ -40,7 +53,7 @@ defmodule Tenport.Port.Request do
         Wire.encode(<<caller::64, pack(tag, connection)::binary>>, message, options[:payload])
 
       write(connection, frame, deadline)
-      await(tag, deadline, nil, connection.spinner, Spinner.start(connection.spinner))
+      then.(&await(tag, deadline, &1, connection.spinner, Spinner.start(connection.spinner)))
     rescue
       error in Error ->
         if error.code == :timeout, do: abandon(connection, caller)
@@ -98,7 +111,8 @@ defmodule Tenport.Port.Request do
       {^tag, frame} ->
         if turn, do: Spinner.stop(spinner, turn)
 
-        case Wire.decode(frame) do
+        case (data == :unread and Wire.ok?(frame)) || Wire.decode(frame) do
+          true -> :ok
           [_, "ok", value] -> value
           [_, "error", code, message] -> raise Error.from_wire(code, message)
           [_, "begun"] -> await(tag, :infinity, data, spinner, Spinner.start(spinner))

@@ -112,23 +112,20 @@ defmodule Tenport.Tracing.Jit do
     %{handle: %{id: id, connection: connection}, types: types} = trace
     count = length(types)
 
-    {tensors, scalars} =
-      Results.make_with(connection, count, fn first ->
-        call = [first, count, id, arguments.wire]
-        hold = {trace, arguments.handles, jit}
+    Results.reserve(connection, count, length(arguments.wire), fn first, make ->
+      {call, hold} = {[first, count, id, arguments.wire], {trace, arguments.handles, jit}}
 
-        case Arguments.handles_at(arguments, jit.donate) do
-          [] ->
-            send_run(trace, call, arguments, hold)
-            {types, nil}
+      case Arguments.handles_at(arguments, jit.donate) do
+        [] ->
+          send_run(trace, call, arguments, hold, fn ->
+            Trace.result(trace, make.(types), arguments)
+          end)
 
-          donated ->
-            {types, consume(trace, call, donated, hold)}
-        end
-      end)
-
-    tensors = if scalars, do: ReadAhead.attach(tensors, trace.read, scalars), else: tensors
-    Trace.result(trace, tensors, arguments)
+        donated ->
+          scalars = consume(trace, call, donated, hold)
+          Trace.result(trace, ReadAhead.attach(make.(types), trace.read, scalars), arguments)
+      end
+    end)
   end
 
   defp consume(%{handle: %{connection: connection}} = trace, call, donated, hold) do
@@ -141,14 +138,16 @@ defmodule Tenport.Tracing.Jit do
   end
 
   # A call waits if it may fail: on its values, or because none like it has been seen to work.
-  defp send_run(%{handle: %{connection: connection}} = trace, call, arguments, hold) do
+  defp send_run(%{handle: %{connection: connection}} = trace, call, arguments, hold, finish) do
     ranges = :erlang.phash2(arguments.ranges) + 1
 
     if :atomics.get(trace.passed, 1) == ranges and Op.safe?(trace.checked, arguments.wire) do
       Request.cast(connection, ["run" | call], hold)
+      finish.()
     else
-      Request.call(connection, ["run" | call], hold)
+      result = Request.overlap(connection, ["run" | call], hold, finish)
       :atomics.put(trace.passed, 1, ranges)
+      result
     end
   end
 

@@ -103,7 +103,7 @@ defmodule Tenport.Tracing.Jit.Trace do
   defp outline(result, %{tokens: []}), do: {elem(Tree.split(result, false), 1), nil}
 
   defp outline(result, arguments) do
-    {leaves, template} = Tree.split(result, :fixed)
+    {leaves, template} = Tree.split(result, :results)
     given = Arguments.fixed(arguments)
 
     sources =

@@ -75,7 +75,8 @@ defmodule Tenport.Nx.Compiler do
 
         %{
           stages: stages,
-          used: Enum.map(stages.params, &(&1 in read && &1)),
+          used: Enum.map(stages.params, &(&1 in read)),
+          ids: Enum.filter(stages.params, &(&1 in read)),
           outline: Program.outline(result),
           versions: Captures.versions(key, numerical_modules())
         }
@@ -94,16 +95,19 @@ defmodule Tenport.Nx.Compiler do
         do: operand
   end
 
-  defp run(%{stages: stages, used: used, outline: outline}, args_list, named, hooks) do
+  defp run(%{stages: stages, used: used, ids: ids, outline: outline}, args_list, named, hooks) do
     Report.check!(stages)
 
     Enum.map(args_list, fn args ->
-      {ids, tensors} = Enum.unzip(for {id, arg} <- Enum.zip(used, args), id, do: {id, arg.()})
-      {tensors, place, committed?} = Placement.gather(tensors, named, :defn)
-      env = Map.new(Enum.zip_with(ids, tensors, fn id, x -> {id, value(x, place)} end))
+      {tensors, place, committed?} = Placement.gather(realised(args, used), named, :defn)
+      env = :maps.from_list(:lists.zipwith(&{&1, value(&2, place)}, ids, tensors))
       Stages.run(stages, env, outline, %{place: place, committed?: committed?, hooks: hooks})
     end)
   end
+
+  defp realised([arg | args], [true | used]), do: [arg.() | realised(args, used)]
+  defp realised([_ | args], [false | used]), do: realised(args, used)
+  defp realised([], []), do: []
 
   # `Placement.gather/3` has already moved those on this backend.
   defp value(%Nx.Tensor{data: %Backend{value: value}}, _place), do: value

@@ -28,7 +28,7 @@ defmodule Tenport.Nx.Placement do
     do: Process.get(:elixir_compiler_modules, []) != [] or Code.can_await_module_compilation?()
 
   @spec commit(Nx.Tensor.t(), boolean()) :: Nx.Tensor.t()
-  def commit(tensor, committed?), do: put_in(tensor.data.committed?, committed?)
+  def commit(tensor, committed?), do: %{tensor | data: %{tensor.data | committed?: committed?}}
 
   @doc """
   The arguments at one place, that place, and whether results are committed to it. `named` has
@@ -50,12 +50,16 @@ defmodule Tenport.Nx.Placement do
   defp resident(%Nx.Tensor{data: %{__struct__: Backend} = data}, found), do: [data | found]
   defp resident(_other, found), do: found
 
-  defp places(found) do
-    found
-    |> Enum.map(&Value.first(&1.value))
-    |> Enum.dedup_by(&{&1.device, &1.handle.connection.pid})
-    |> Enum.map(&Value.place/1)
-    |> Enum.uniq()
+  defp places(found), do: found |> runs(nil, nil) |> Enum.uniq()
+
+  # A model has hundreds of arguments, nearly always at one place.
+  defp runs([], _device, _pid), do: []
+
+  defp runs([data | rest], device, pid) do
+    case Value.first(data.value) do
+      %{device: ^device, handle: %{connection: %{pid: ^pid}}} -> runs(rest, device, pid)
+      x -> [Value.place(x) | runs(rest, x.device, x.handle.connection.pid)]
+    end
   end
 
   defp choose(found, [], op) do

@@ -72,7 +72,7 @@ defmodule Tenport.Nx.Segment do
   def run(segment, env, place) do
     {jit, arguments} = {%{segment.jit | place: place}, Enum.map(segment.inputs, &fetch(env, &1))}
     Report.note(jit, arguments)
-    Enum.into(Enum.zip(segment.outputs, Jit.run(jit, arguments)), env)
+    Map.merge(env, :maps.from_list(:lists.zip(segment.outputs, Jit.run(jit, arguments))))
   end
 
   defp fetch(env, ids), do: Enum.map(ids, &Map.fetch!(env, &1))
