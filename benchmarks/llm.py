@@ -5,6 +5,7 @@ SmolLM2-135M-Instruct as GGUF, beside llama.cpp if `llama-bench` is on the PATH.
 """
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -12,7 +13,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -126,8 +127,8 @@ def llama_cpp(path: Path, rounds: int) -> float:
     return float(max(json.loads(output)[0]["samples_ts"]))
 
 
-def transformers_crowd(folder: Path, device: str) -> float:
-    """The better of its continuous batching and of one padded batch, in useful tokens a second."""
+def transformers_crowd(folder: Path, device: str) -> Iterator[tuple[str, float]]:
+    """Useful tokens a second, in each of its ways. Each has a round to warm up."""
     import torch
     import transformers
 
@@ -138,14 +139,22 @@ def transformers_crowd(folder: Path, device: str) -> float:
         do_sample=True, temperature=0.8, top_k=0, eos_token_id=-1, pad_token_id=0
     )
 
-    def padded(batch: list[dict[str, Any]]) -> None:
+    def padded(batch: list[dict[str, Any]], **cache: str) -> None:
         width, most = max(len(x["prompt"]) for x in batch), max(x["answer"] for x in batch)
         ids = torch.tensor(
             [[0] * (width - len(x["prompt"])) + x["prompt"] for x in batch], device=device
         )
-        peer.generate(ids, settings, attention_mask=ids != 0, max_new_tokens=most).cpu()
+        peer.generate(ids, settings, attention_mask=ids != 0, max_new_tokens=most, **cache).cpu()
 
-    def best(way: Any) -> float:
+    def continuous(batch: list[dict[str, Any]]) -> None:
+        left = {manager.add_request(x["prompt"], max_new_tokens=x["answer"]) for x in batch}
+        while left:
+            result = manager.get_result(timeout=60)
+            if result is None or result.error:
+                raise RuntimeError(f"transformers' continuous batching failed: {result}")
+            left -= {result.request_id} if result.is_finished() else set()
+
+    def best(way: Callable[[list[dict[str, Any]]], None]) -> float:
         rates = []
         for batch in (chats("crowd", seed) for seed in range(2)):
             start = time.perf_counter()
@@ -153,18 +162,10 @@ def transformers_crowd(folder: Path, device: str) -> float:
             rates.append(sum(x["answer"] for x in batch) / (time.perf_counter() - start))
         return float(max(rates))
 
-    rate = best(padded)
+    yield "one padded batch", best(padded)
+    yield "a static cache, compiled", best(functools.partial(padded, cache_implementation="static"))
     with peer.continuous_batching_context_manager(generation_config=settings) as manager:
-
-        def continuous(batch: list[dict[str, Any]]) -> None:
-            left = {manager.add_request(x["prompt"], max_new_tokens=x["answer"]) for x in batch}
-            while left:
-                result = manager.get_result(timeout=60)
-                if result is None or result.error:
-                    raise RuntimeError(f"transformers' continuous batching failed: {result}")
-                left -= {result.request_id} if result.is_finished() else set()
-
-        return max(rate, best(continuous))
+        yield "continuous batching", best(continuous)
 
 
 def main() -> None:
@@ -198,15 +199,15 @@ def main() -> None:
         print(f"| {name} | {rate:.0f} | {share} | {times} |", flush=True)
     print(f"\nThe device copies {copy / 1e9:.0f} GB/s, reads and writes together.")
     for name in () if args.no_peers else names:
+        peers: Iterable[tuple[str, float]] = ()
         if "crowd" in name:
-            peer, rate = "transformers", transformers_crowd(paths[name], args.device)
+            ways = transformers_crowd(paths[name], args.device)
+            peers = ((f"transformers with {way}", rate) for way, rate in ways)
         elif "smollm2" in name and shutil.which("llama-bench"):
-            peer, rate = "llama.cpp", llama_cpp(paths[name], args.rounds)
-        else:
-            continue
-        print(
-            f"{name}: {peer} gives {rate:.0f} tokens/s, and Tenport {rates[name] / rate:.2f}× that."
-        )
+            peers = [("llama.cpp", llama_cpp(paths[name], args.rounds))]
+        for peer, rate in peers:
+            ratio = f"Tenport {rates[name] / rate:.2f}× that"
+            print(f"{name}: {peer} gives {rate:.0f} tokens/s, and {ratio}.", flush=True)
 
 
 if __name__ == "__main__":

@@ -217,6 +217,17 @@ def test_out_of_memory_anywhere_is_undone(device, earlier, index):
     assert place > 0
 
 
+def test_the_head_of_a_heavy_plan_is_launched_first(device, monkeypatch):
+    for name, value in (("_HEAVY_WORK", 0), ("_MANY_STEPS", 6), ("_HEAD", 2)):
+        monkeypatch.setattr(executable, name, value)
+    function, stream = build(device, layers, [square(), square(), number(True)]), device.stream
+    x, w = (device.upload(noise(N, N, seed=i)) for i in range(2))
+    for scale in (0.5, 0.25, 2.0):
+        want = layers_in_numpy(noise(N, N), noise(N, N, seed=1), scale)
+        assert_close(device.read(function.run([x, w, scale])[0], square()), want)
+    assert (stream.recordings, stream.replays) == (2, 4)
+
+
 def test_a_call_with_many_results_starts_before_it_has_memory_for_all(device, monkeypatch):
     def body(x, w):
         chain = itertools.accumulate(

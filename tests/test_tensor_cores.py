@@ -111,6 +111,19 @@ def flipped(op, x, w, bias, residual):
     return [op("multiply", op("reverse", op("relu", op("matmul", x, w))), residual)]
 
 
+def summed(op, x, w, bias, residual):
+    """As the gradient of an activation, and of the bias before it."""
+    y = op("multiply", op("matmul", x, w), op("tanh", residual))
+    sums = op("sum", op("as_type", y, dtype="f32"), axes=(0,))
+    return [y, op("as_type", op("divide", sums, 64.0), dtype="bf16")]
+
+
+def spread(op, x, w, bias, residual):
+    """Each element needs its column's sum, which an epilogue does not have."""
+    y = op("as_type", op("matmul", x, w), dtype="f32")
+    return [op("as_type", op("subtract", y, op("mean", y, axes=(0,))), dtype="bf16")]
+
+
 def product_of(program, across):
     if across:
         return program
@@ -132,6 +145,7 @@ def matrices(m, k, n, across, dtype):
         (rotary, 3, 512, 576, "f16"),
         (flipped, 8, 512, 576, "bf16"),
         (gelu, 2, 1100, 200, "bf16"),
+        (spread, 128, 1096, 2048, "bf16"),
         *((program, 1100, 456, 576, "bf16") for program in (gelu, kept, gated, rotary, flipped)),
     ],
 )
@@ -139,12 +153,15 @@ def test_products_with_epilogues(gpu, program, m, k, n, dtype, across):
     check(gpu, product_of(program, across), matrices(m, k, n, across, dtype))
 
 
-@pytest.mark.parametrize("width", [64, 128, 192, 256])
-def test_every_tile(backend, monkeypatch, width):
+@pytest.fixture(params=[64, 128, 192, 256])
+def width(backend, monkeypatch, request):
     from tenport.backends.cuda import choice, products
 
-    monkeypatch.setattr(products, "fastest", lambda *_: width)
+    monkeypatch.setattr(products, "fastest", lambda *_: request.param)
     monkeypatch.setattr(choice.Chooser, "_pays", lambda *_: True)
+
+
+def test_every_tile(backend, width):
     cases = [
         (product_of(kept, True), matrices(9300, 72, 1000, True, "f16")),
         (product_of(rotary, False), matrices(650, 1096, 576, False, "bf16")),
@@ -152,6 +169,32 @@ def test_every_tile(backend, monkeypatch, width):
     ]
     for program, arrays in cases:
         assert any("+fused" in name for name in check_on(backend, program, arrays))
+
+
+@pytest.mark.parametrize("extras", [("bias",), ("residual",), ("bias", "residual", "relu")])
+def test_our_product_in_the_place_of_the_library(backend, monkeypatch, extras):
+    from tenport.backends.cuda.workbench import Workbench
+
+    def program(op, x, w, bias, residual):
+        y = op("matmul", x, w)
+        y = op("add", y, bias) if "bias" in extras else y
+        y = op("add", y, residual) if "residual" in extras else y
+        return [op("relu", y) if "relu" in extras else y]
+
+    chosen = []
+
+    def first(_bench, _problem, _step, rivals):
+        chosen.append(next(iter(rivals)))
+        return chosen[-1]
+
+    monkeypatch.setattr(Workbench, "choose", first)
+    names = check_on(backend, program, matrices(4100, 456, 584, True, "bf16"))
+    assert (names, chosen) == (["+".join(["matmul", *extras])], ["short product"])
+
+
+def test_an_epilogue_sums_its_columns(backend, width):
+    names = check_on(backend, summed, matrices(4096, 72, 3000, True, "bf16"))
+    assert names[0].startswith("matmul+fused") and "reduce_sum" in names[0]
 
 
 @pytest.mark.parametrize(
@@ -288,6 +331,8 @@ def test_a_line_of_sound(client):
         ("f16", 2, 130, 1090, 4, 2, 64),
         ("bf16", 1, 700, 512, 2, 1, 64),
         ("bf16", 3, 65, 20, 2, 1, 64),
+        # More spans than blocks. Causal ones have from one tile of keys up.
+        ("bf16", 25, 260, 136, 8, 4, 64),
         ("f32", 8, 330, 70, 2, 1, 32),
         ("f32", 8, 150, 200, 4, 2, 64),
         ("f32", 8, 257, 130, 2, 2, 128),
@@ -312,8 +357,9 @@ def test_attention(gpu, dtype, batch, tokens, keys, heads, groups, dim, hidden):
 
 @pytest.mark.parametrize("spoilt", [None, "key", "value"])
 def test_attention_over_padding_that_fills_whole_tiles(client, spoilt):
-    q, k, v = (typed(3 * noise(3, 330, 128, seed=i), "bf16") for i in range(3))
-    seen = np.arange(330) < np.reshape([330, 70, 129], (3, 1, 1, 1))
+    batch = 50 if client.device == "cuda" else 3
+    q, k, v = (typed(3 * noise(batch, 330, 128, seed=i), "bf16") for i in range(3))
+    seen = np.arange(330) < np.resize([330, 70, 129], (batch, 1, 1, 1))
     if spoilt:
         (k if spoilt == "key" else v)[1, 200, 5] = np.nan
 
@@ -391,6 +437,15 @@ def test_joined_gradients_need_no_copy_and_fewer_products(count, order, products
 def test_kernels_write_gradients_side_by_side(backend, tokens, count):
     names = check_on(backend, self_attention, projections("bf16", tokens, count))
     assert "attention_gradient" in names
+
+
+def test_the_slope_of_gelu_is_right_from_end_to_end(client):
+    x = np.concatenate([np.linspace(-12, 12, 4001), [-3e38, -1e20, 1e20, 3e38]]).astype(np.float32)
+    wide, given = x.astype(np.float64), client.tensor(x)
+    _, got = client.value_and_grad(lambda x: client.op("sum", client.op("gelu", x)), given)
+    bell = np.exp(-(wide**2) / 2) / math.sqrt(2 * math.pi)
+    want = np.vectorize(math.erfc)(-wide / 2**0.5) / 2 + wide * bell
+    np.testing.assert_allclose(client.read(got), want, rtol=0, atol=1e-6)
 
 
 def test_gelu_in_bf16_is_within_a_step_of_every_value(client):

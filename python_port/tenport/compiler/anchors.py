@@ -1,4 +1,7 @@
-"""Joins a product or a convolution to the elementwise kernel that first reads it: its epilogue."""
+"""Joins a product or a convolution to the kernel that first reads it: its epilogue.
+
+That kernel is elementwise, or also folds runs of rows, as the gradient of a bias does.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -19,7 +22,7 @@ def join_epilogues(steps: Sequence[Step], results: Collection[Node], target: Tar
     for step in steps:
         if isinstance(step, LibraryStep) and not step.node.parts and readers[step.node]:
             first, *others = readers[step.node]
-            if isinstance(first, KernelStep) and _is_elementwise(first, step.node):
+            if isinstance(first, KernelStep) and _covers(first, step.node):
                 kept = step.node if others or step.node in results else None
                 # Of two products that one kernel reads, the later takes it.
                 offers[first] = step, replace(step, results=(kept,), epilogue=first)
@@ -30,6 +33,8 @@ def join_epilogues(steps: Sequence[Step], results: Collection[Node], target: Tar
     return [taken[step][1] if step in taken else step for step in steps if step not in moved]
 
 
-def _is_elementwise(step: KernelStep, over: Node) -> bool:
+def _covers(step: KernelStep, over: Node) -> bool:
     kernel = step.kernel
-    return (kernel.rows, kernel.columns) == (over.size, 1) and not (step.checks or step.overwrites)
+    keeps_columns = kernel.columns == 1 or (kernel.run,) == over.shape[-1:]
+    is_whole = kernel.rows * kernel.columns == over.size
+    return keeps_columns and is_whole and not (step.checks or step.overwrites)

@@ -127,7 +127,7 @@ class LibraryStep:
     # One for each result of the node; None where nothing uses it.
     results: tuple[Node | None, ...]
     overwrites: Overwrites = ()
-    # An elementwise kernel that takes the node's result straight from where it is computed.
+    # A kernel that takes the node's result straight from where it is computed.
     epilogue: KernelStep | None = None
 
     @property

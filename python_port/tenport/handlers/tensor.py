@@ -147,7 +147,7 @@ def describe(session: Session, handle: int) -> Any:
 
 
 def _ids(handles: Items) -> Items:
-    if not all(type(handle) is int for handle in handles):
+    if not {*map(type, handles)} <= {int}:
         raise invalid(f"handles must be integers, got {show(handles)}")
     return handles
 

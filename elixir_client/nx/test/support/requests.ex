@@ -11,7 +11,7 @@ defmodule Tenport.Nx.Requests do
     tracer =
       spawn_link(fn -> receive do: (:report -> send(parent, Process.info(self(), :messages))) end)
 
-    for name <- [:call, :cast],
+    for name <- [:call, :cast, :overlap],
         do: :erlang.trace_pattern({Tenport.Port.Request, name, 4}, true, [:local])
 
     :erlang.trace(self(), true, [:call, tracer: tracer])

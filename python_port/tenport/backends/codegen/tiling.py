@@ -15,6 +15,8 @@ _RESIDENT = 32
 _TOTALS = 64
 # One thread takes a whole row this short, or a whole window this small, if there are this many.
 _SHORT_ROW, _SMALL_WINDOW, _MANY_ROWS = 16, 49, 1 << 12
+# The height of a product's tile. Its epilogue can take a sum that is cut into parts of this length.
+TILE_ROWS = 128
 
 
 class Across(NamedTuple):
@@ -126,5 +128,7 @@ def split(rows: int, columns: int, run: int) -> int:
     """Into how many parts a reduction should be cut, so that its blocks fill the device."""
     if run > 1:
         blocks = -(-rows // 256)
-        return min(512 // blocks, columns // 64) if columns > 512 and blocks <= 128 else 1
+        parts = min(512 // blocks, columns // 64) if columns > 512 and blocks <= 128 else 1
+        tiles, rest = divmod(columns, TILE_ROWS)
+        return tiles if 1 < parts < tiles <= 512 and not rest else parts
     return min(1024 // rows, columns // 8192) if columns > 32768 and rows <= 128 else 1

@@ -19,7 +19,7 @@ from tenport.backends.cuda.routines import array_at
 from tenport.backends.cuda.workbench import Workbench
 from tenport.backends.providers import Declined, Providers
 from tenport.compiler.passes import make_plan
-from tenport.compiler.plan import Kernel, Target
+from tenport.compiler.plan import Kernel, Target, all_steps
 from tenport.compiler.rewrites import backward_in_bf16
 from tenport.compiler.rewrites.projections import join_gradients
 from tenport.dtypes import DType, of_numpy
@@ -87,6 +87,7 @@ class CudaBackend:
         while True:
             plan = make_plan(graph, self._target, donated)
             try:
+                self._chooser.prepare(all_steps(plan.steps))
                 provide = self._chooser.provide
                 return CudaExecutable(self._context, graph, plan, self._render, provide)
             except Declined:

@@ -4,6 +4,7 @@
 // A block makes TILE rows of as many strips of 32 columns as it has SIDES. A strip's warps share out
 // the inputs in runs of RUN steps, and each keeps DEPTH runs in flight. A step is 32 inputs. In it,
 // lane (quad, slot) takes inputs 8 slot to 8 slot + 7 of columns 4 quad to 4 quad + 3.
+// With EARLY, which needs a TILE of 8, a run's share of x is in flight beside it.
 constexpr u32 PARTS = WARPS / SIDES;
 constexpr u32 RUN = NESTED ? 4 : 2, RUNS = SIZE / 32 / RUN, RUNS_A_UNIT = UNIT / 32 / RUN;
 constexpr u32 BOTH = 0x10001, MAGIC = IS_F16 ? 0x6400 : 0x4300, ONES = (IS_F16 ? 0x3c00 : 0x3f80) * BOTH;
@@ -11,19 +12,37 @@ constexpr u32 BOTH = 0x10001, MAGIC = IS_F16 ? 0x6400 : 0x4300, ONES = (IS_F16 ?
 typedef Lanes<u32, 4> Four;
 struct Run { Four low[RUN][LOW / 4], high[RUN], scales, minima, halves; };
 
+// It leaves the L1 cache to x.
+INLINE Four streamed(const Four* from) {
+  Four to;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3]) : "l"(from));
+  return to;
+}
+
 // `strip` points to this lane's columns of the first word.
 INLINE void fetch(Run& to, const Four* strip, u32 run, u32 slot) {
   const Four* unit = strip + run / RUNS_A_UNIT * WORDS * 8;
   const u32 step = run % RUNS_A_UNIT * RUN;
+  const Four *low = unit + (step * LOW + slot * (LOW / 4)) * 8, *high = unit + (step * HIGH + slot * HIGH / 4) * 8;
 #pragma unroll
   for (u32 s = 0; s < RUN; s++) {
 #pragma unroll
-    for (u32 w = 0; w < LOW / 4; w++) to.low[s][w] = unit[((step + s) * LOW + slot * (LOW / 4) + w) * 8];
-    if (HIGH) to.high[s] = unit[(HIGH_AT + (step + s) * HIGH + slot * HIGH / 4) * 8];
+    for (u32 w = 0; w < LOW / 4; w++) to.low[s][w] = streamed(low + (s * LOW + w) * 8);
+    if (HIGH) to.high[s] = streamed(high + (HIGH_AT + s * HIGH) * 8);
   }
-  if (NESTED) to.scales = unit[(SCALES_AT + (step + slot) * (32 / GROUP) / 4) * 8];
-  if (HAS_MINIMUM) to.minima = unit[(MINIMA_AT + step / 4) * 8];
-  to.halves = unit[(WORDS - 1) * 8];
+  if (NESTED) to.scales = streamed(unit + (SCALES_AT + (step + slot) * (32 / GROUP) / 4) * 8);
+  if (HAS_MINIMUM) to.minima = streamed(unit + (MINIMA_AT + step / 4) * 8);
+  to.halves = streamed(unit + (WORDS - 1) * 8);
+}
+
+// For rows 8 n to 8 n + 7, in step `s` from `x`. Past the last row, any will do.
+INLINE Four inputs_at(const u16* x, u32 rows, u32 n, u32 s) {
+  return ((const Four*)(x + min(8 * n + threadIdx.x % 32 / 4, rows - 1) * SIZE))[4 * s];
+}
+INLINE void fetch(Four (&to)[RUN], const u16* x, u32 run, u32 rows) {
+#pragma unroll
+  for (u32 s = 0; s < RUN * EARLY; s++) to[s] = inputs_at(x + run * RUN * 32, rows, 0, s);
 }
 
 INLINE u32 fused(u32 a, u32 b, u32 c) {
@@ -47,14 +66,14 @@ INLINE u32 integers(const Run& run, u32 s, u32 c, u32 i, u32 slot) {
   const u32 word = run.low[s][i * LOW / 16].at[c] >> i * LOW % 16;
   // bf16 has room for 7 bits. The eighth chooses between taking away 256 and 128.
   if (LOW == 8 && !IS_F16)
-    return fused((word & 0x7f * BOTH) | MAGIC * BOTH, ONES, (word & 0x80 * BOTH) ^ 0xc380 * BOTH);
-  u32 codes = (word & ((1 << LOW) - 1) * BOTH) | MAGIC * BOTH;
+    return fused(masked<0x7f * BOTH, MAGIC * BOTH>(word), ONES, masked<0x80 * BOTH, 0xc380 * BOTH>(word));
+  u32 codes = masked<((1 << LOW) - 1) * BOTH, MAGIC * BOTH>(word);
   if (HIGH) codes |= (run.high[s].at[c] >> slot * 4 * HIGH % 16 >> i * HIGH & ((1 << HIGH) - 1) * BOTH) << LOW;
   return fused(codes, ONES, (0x8000 + MAGIC + OFFSET) * BOTH);
 }
 
-INLINE void add_run(f32 (&sums)[TILE / 8][2][4], const Run& run, const u16* x, u32 rows) {
-  const u32 quad = threadIdx.x % 32 / 4, slot = threadIdx.x % 4;
+INLINE void add_run(f32 (&sums)[TILE / 8][2][4], const Run& run, const Four (&early)[RUN], const u16* x, u32 rows) {
+  const u32 slot = threadIdx.x % 4;
   u32 own[4];
 #pragma unroll
   for (u32 c = 0; c < 4; c++) own[c] = factors(run, c, slot);
@@ -73,18 +92,17 @@ INLINE void add_run(f32 (&sums)[TILE / 8][2][4], const Run& run, const u16* x, u
     }
 #pragma unroll
     for (u32 n = 0; n < TILE / 8; n++) {
-      // Past the last row, any will do.
-      const Four in = *(const Four*)(x + min(8 * n + quad, rows - 1) * SIZE + s * 32);
+      const Four in = EARLY ? early[s] : inputs_at(x, rows, n, s);
 #pragma unroll
       for (u32 i = 0; i < 4; i++) multiply(sums[n][i % 2], weights[i / 2][i % 2], in.at[i & 2], in.at[i | 1]);
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, SIDES > 1 ? 1 : 2)
+extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS)
 kernel(const u16* x, const Four* blocks, u16* out, u64 all_rows, u32 order) {
   __shared__ f32 shares[WARPS][TILE][32];
-  const u32 warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, slot = threadIdx.x % 4;
+  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), quad = threadIdx.x % 32 / 4, slot = threadIdx.x % 4;
   const u32 side = warp % SIDES, part = warp / SIDES;
   const u32 tiles = ((u32)all_rows + TILE - 1) / TILE, strip = blockIdx.x / tiles * SIDES + side;
   const u32 top = blockIdx.x % tiles * TILE, rows = min((u32)all_rows - top, (u32)TILE);
@@ -96,21 +114,28 @@ kernel(const u16* x, const Four* blocks, u16* out, u64 all_rows, u32 order) {
 #pragma unroll
   for (u32 d = 0; d < DEPTH; d++) fetch(runs[d], blocks, min(part + d * PARTS, RUNS - 1), slot);
   if (order == SETTLED) await_predecessor(false);
+  Four inputs[DEPTH][RUN];
+#pragma unroll
+  for (u32 d = 0; d < DEPTH; d++) fetch(inputs[d], x, min(part + d * PARTS, RUNS - 1), rows);
 
   f32 sums[TILE / 8][2][4] = {};
 #pragma unroll 1
   for (u32 first = part; first < RUNS; first += DEPTH * PARTS)
 #pragma unroll
     for (u32 d = 0; d < DEPTH; d++) {
-      const u32 run = first + d * PARTS;
-      if (run < RUNS) add_run(sums, runs[d], x + run * RUN * 32, rows);
-      if (run + DEPTH * PARTS < RUNS) fetch(runs[d], blocks, run + DEPTH * PARTS, slot);
+      const u32 run = first + d * PARTS, next = run + DEPTH * PARTS;
+      if (run >= RUNS) break;
+      add_run(sums, runs[d], inputs[d], x + run * RUN * 32, rows);
+      if (next >= RUNS) continue;
+      fetch(runs[d], blocks, next, slot);
+      fetch(inputs[d], x, next, rows);
     }
 
 #pragma unroll
   for (u32 i = 0; i < TILE; i++)
     shares[warp][i / 8 * 8 + slot * 2 + i % 2][quad * 4 + i / 2 % 4] = sums[i / 8][i / 4 % 2][i % 4];
   __syncthreads();
+#pragma unroll 1
   for (u32 row = part, at = threadIdx.x % 32; row < rows; row += PARTS) {
     f32 total = 0;
 #pragma unroll

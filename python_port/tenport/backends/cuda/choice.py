@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from tenport.backends.cuda.executable import Provided
 from tenport.backends.cuda.render import Source
 from tenport.backends.providers import Declined, Provider, Providers
 from tenport.compiler.buffer_assignment import ALIGNMENT, aligned
-from tenport.compiler.plan import Kernel, LibraryStep, Place
+from tenport.compiler.plan import Kernel, LibraryStep, Place, Step
 from tenport.graph import signature
 from tenport.lru import Lru
 
@@ -32,6 +32,20 @@ class Chooser:
         self._context, self._bench, self._table, self._render = context, bench, table, render
         # For a step with an epilogue: its row and its kernel, or nothing if no row will do.
         self._joined: Lru[tuple[tuple[Provider[Build], Source], ...]] = Lru(1024)
+
+    def prepare(self, steps: Iterable[Step]) -> None:
+        """Starts compiling our products, so that their trials do not wait for them one by one."""
+        plain = {_problem(s): s for s in steps if isinstance(s, LibraryStep) and not s.epilogue}
+        for step in plain.values():
+            for row in self._table.candidates(step):
+                if row.epilogues and not row.fallback:
+                    with contextlib.suppress(Declined):
+                        self._context.prepare(self._source(row, step).text)
+
+    def _source(self, row: "Provider[Build]", step: LibraryStep) -> Source:
+        source = row.build(step, self._context.stream)
+        assert isinstance(source, Source)
+        return source
 
     def provide(self, step: LibraryStep) -> Provided:
         """If it raises `Declined`, the next plan has the node's definition in its place."""
@@ -66,9 +80,7 @@ class Chooser:
         def first() -> "tuple[tuple[Provider[Build], Source], ...]":
             for row in self._table.candidates(step):
                 with contextlib.suppress(Declined):
-                    source = row.build(step, self._context.stream)
-                    assert isinstance(source, Source)
-                    return ((row, source),)
+                    return ((row, self._source(row, step)),)
             return ()
 
         key = _problem(step), step.epilogue.kernel, step.epilogue.inputs.index(step.node)
@@ -93,7 +105,9 @@ class Chooser:
         call = [places[node] for node in (*step.epilogue.inputs, *step.epilogue.outputs)]
         source = self._render(step.epilogue.kernel)
         then = Kernels(self._context, self._bench.stream, [(source, call)])
-        first = self._trial(self._ranked(alone)[0], alone)
+        first = self._trial(
+            next(r for r in self._table.candidates(alone) if not r.epilogues), alone
+        )
         return _InTurn(first, then, count, places[step.node].word, aligned(step.node))
 
     def _trial(self, row: "Provider[Build]", step: LibraryStep) -> Launcher:

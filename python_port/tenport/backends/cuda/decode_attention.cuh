@@ -79,13 +79,16 @@ kernel(const u16* q, const u16* k, const u16* v,
 #if PAGE
   const int length = max(lengths[batch / CHUNKS] - (int)(CHUNKS - 1 - batch % CHUNKS) * TOKENS, 0);
   const u32 count = lengths[batch / CHUNKS] <= SHORT ? 1 : PARTS;
-  if (blockIdx.x % PARTS >= count) return;
+  const auto entry_at = [&](u32 key) { return tables[batch / CHUNKS * (KEYS / PAGE) + min(key, KEYS - 1u) / PAGE]; };
 #define PLACE(key) ((key) % PAGE)
 #else
   constexpr int length = KEYS, count = PARTS;
+  const auto entry_at = [&](u32) { return batch; };
 #define PLACE(key) (key)
 #endif
-  const u32 start = WINDOW ? max(length - TOKENS - WINDOW + 1, 0) / TURN : 0;
+  const u32 start = ((WINDOW ? max(length - TOKENS - WINDOW + 1, 0) / TURN : 0) + blockIdx.x % PARTS * WARPS + warp) * TURN;
+  // A turn's page is looked up a turn ahead, so that its keys do not wait for that.
+  u32 coming = entry_at(start);
 
   // The inner axis is taken in whatever order lets a thread read 16 bytes at once.
   u32 queries[DIM / 16][4] = {}, token[2], head[2];
@@ -100,14 +103,13 @@ kernel(const u16* q, const u16* k, const u16* v,
     }
   }
 
+  if (blockIdx.x % PARTS >= count) return;
+
   f32 sums[RUN][4] = {}, peak[2] = {NONE, NONE}, total[2] = {};
 #pragma unroll 1
-  for (u32 first = (start + blockIdx.x % PARTS * WARPS + warp) * TURN; first < length; first += count * WARPS * TURN) {
-#if PAGE
-    const u64 entry = tables[batch / CHUNKS * (KEYS / PAGE) + first / PAGE];
-#else
-    const u32 entry = batch;
-#endif
+  for (u32 first = start; first < length; first += count * WARPS * TURN) {
+    const u64 entry = coming;
+    coming = entry_at(first + count * WARPS * TURN);
     constexpr u32 WORDS = RUN % 8 ? 2 : 4;
     Lanes<u32, 4> keys[TILES][DIM / 32];
     Lanes<u32, WORDS> values[TILES * 2][RUN / 2 / WORDS] = {};

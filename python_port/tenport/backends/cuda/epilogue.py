@@ -3,16 +3,20 @@
 It defines `epilogue`, in which a thread keeps to one vector of eight columns, and takes every
 `STRIDE`-th row. `OPERANDS` declares the step's words after the first two, and `ARGUMENTS` passes
 them on.
+
+With `SUMS`, the thread also adds up a value for each column. The product's kernel adds the threads'
+totals for its tile, and `STORE_SUM` stores those.
 """
 
 from collections.abc import Callable, Sequence
 
-from tenport.backends.codegen.tiling import Tiling
+from tenport.backends.codegen.tiling import TILE_ROWS, Tiling
 from tenport.backends.cuda.render import Writer
+from tenport.backends.providers import Declined
 from tenport.compiler import expr as E
 from tenport.compiler.aliasing import copy_of
 from tenport.compiler.expr import Expr
-from tenport.compiler.plan import LibraryStep, Operand, Store
+from tenport.compiler.plan import Kernel, LibraryStep, Operand, Store
 from tenport.dtypes import f32
 from tenport.ops.primitives import PRIMITIVES
 
@@ -26,8 +30,11 @@ class Epilogue:
         node, self._columns = step.node, step.node.shape[-1]
         joined = step.epilogue or copy_of(node)
         kernel, self._slot = joined.kernel, joined.inputs.index(node)
-        operands, self._stores = list(kernel.operands), list(kernel.stores)
         self._node, self._rows = node, node.size // self._columns
+        self.sums = kernel.columns > 1
+        operands = list(kernel.operands)
+        self._stores = _by_element(kernel, self._columns) if self.sums else list(kernel.stores)
+        self._summed = next((s.slot for s in kernel.stores if self.sums and s.per_row), None)
 
         def more(size: int) -> int:
             operands.append(Operand(node.dtype, size, False))
@@ -75,7 +82,7 @@ class Epilogue:
         writer = _TileWriter(self._kernel, Tiling(1, 1, 1, _LANES, 1, True), lines)
         rows = [E.var(f"row{turn}", self._rows) for turn in range(unroll)]
         turns = [self._stores_of(turn, row, is_rounded) for turn, row in enumerate(rows)]
-        writer.loop(self._vector, rows, turns)
+        writer.loop(self._vector, rows, turns, self._summed)
 
         whole = E.var("r", self._node.size)
         streamed = {e.attr[0] for e in self._expressions() if e.op == "load" and e.args[0] is whole}
@@ -87,13 +94,15 @@ class Epilogue:
         ]
         declared, body = writer.parameters(), "\n  ".join(lines)
         return (
-            f"{writer.index_type()}\n#define STRIDE {stride}\n"
+            f"{writer.index_type()}\n#define STRIDE {stride}\n#define SUMS {int(self.sums)}\n"
+            f"#define STORE_SUM(at, sum) p{self._summed}[at] = sum\n"
             f"#define OPERANDS {', '.join(declared[slot] for slot in self._slots)}\n"
             f"#define ARGUMENTS {', '.join(f'p{slot}' for slot in self._slots)}\n"
             "INLINE void prefetch_operands(OPERANDS, u32 at) {\n"
             f"  {' '.join(prefetches)}\n}}\n"
             "template <class Tile> INLINE\n"
-            "void epilogue(OPERANDS, const Tile& tile, index vector, u32 first, u32 end) {\n"
+            "void epilogue(OPERANDS, const Tile& tile, index vector, u32 first, u32 end"
+            f"{', f32 (&totals)[8]' * self.sums}) {{\n"
             f"  {body}\n}}\n"
         )
 
@@ -121,6 +130,26 @@ class Epilogue:
 _TILE = -1
 
 
+def _by_element(kernel: Kernel, columns: int) -> list[Store]:
+    """The stores of a kernel that sums each tile's rows, in terms of the product's elements.
+
+    The sum's store has the terms in its place.
+    """
+    sums = [store.value for store in kernel.stores if store.per_row]
+    is_one_sum = [(x.op, x.attr, x.dtype, x.stage) for x in sums] == [("reduce", "sum", f32, 1)]
+    is_stored_whole = all(kernel.operands[s.slot].dtype is f32 for s in kernel.stores if s.per_row)
+    is_read = any(store.value.stage for store in kernel.stores if not store.per_row)
+    if kernel.columns != TILE_ROWS or not (is_one_sum and is_stored_whole) or is_read:
+        raise Declined
+    element = E.var("r", kernel.rows * kernel.columns)
+    tile, row, column = E.unflatten(element, (kernel.rows // columns, TILE_ROWS, columns))
+    change = E.Substitution({"r": E.linear([(tile, columns), (column, 1)]), "c": row})
+    return [
+        (store._replace(value=store.value.args[0]) if store.per_row else store).through(change)
+        for store in kernel.stores
+    ]
+
+
 def _load(slot: int, at: Expr, operands: Sequence[Operand]) -> Expr:
     return E.make("load", (at,), f32, (slot, operands[slot].dtype))
 
@@ -138,7 +167,9 @@ class _Replacing(E.Substitution):
 
 
 class _TileWriter(Writer):
-    def loop(self, vector: Expr, rows: list[Expr], turns: list[list[Store]]) -> None:
+    def loop(
+        self, vector: Expr, rows: list[Expr], turns: list[list[Store]], summed: int | None
+    ) -> None:
         values = [store.value for stores in turns for store in stores]
         self._names[vector] = "vector"
         self._compute(_invariants(values))
@@ -150,7 +181,10 @@ class _TileWriter(Writer):
                     self._names[row] = self._let(None, f"tile.top + line{turn}")
             self._load(self._ready_loads(values))
             for turn, stores in enumerate(turns):
-                self._store(stores, f"at + {turn} * STRIDE < end" if turn else "true")
+                exists = f"at + {turn} * STRIDE < end" if turn else "true"
+                self._store([store for store in stores if store.slot != summed], exists)
+                terms = self._compute([store.value for store in stores if store.slot == summed])
+                self._lines += [f"if ({exists}) totals[{i}] += {x};" for i, x in enumerate(terms)]
 
     def _read(self, slot: int, at: str, count: int, guard: str | None) -> list[str]:
         if slot > _TILE:

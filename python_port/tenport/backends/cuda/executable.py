@@ -1,7 +1,6 @@
 """Runs a plan on the GPU: step by step at first, and from then on as replayed CUDA Graphs."""
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -60,6 +59,9 @@ _OVERLAPPED_WORK = 1 << 28
 # With this many results, as in a training step that donates nothing, most addresses change on each
 # call. The device is then set to work first, and the host follows in runs of this many steps.
 _MANY_RESULTS, _RUN = 32, 48
+# A recording whose addresses have changed takes the host about a microsecond a step to launch. In a
+# heavy plan of this many steps, a sixteenth goes first, to keep the device busy meanwhile.
+_MANY_STEPS, _HEAD = 64, 16
 _IDLE_CYCLES_A_STEP = 80_000
 # What a recording has for a result that is yet to be allocated. It is updated before it runs.
 _UNSET = ALIGNMENT
@@ -128,7 +130,7 @@ class CudaExecutable:
         # For each staged word, where it lies in the arena.
         self._staged: dict[int, int] = {}
         self._pauses = self._pauses_of(plan)
-        self._longest = _RUN if len(plan.fresh) >= _MANY_RESULTS else math.inf
+        self._cuts = self._cuts_of(plan)
         # The size of each result by its word: those that are allocated first, and those that wait
         # until `_halfway` steps have started.
         self._early = dict(enumerate(self._sizes, plan.arena_word - len(self._sizes)))
@@ -202,10 +204,17 @@ class CudaExecutable:
         is_early = multiplications(rest) > _OVERLAPPED_WORK
         return {checking[-1] if is_early else len(plan.steps): self._checks.mark}
 
+    def _cuts_of(self, plan: Plan) -> Sequence[int]:
+        """After how many steps a new recording begins."""
+        count = len(plan.steps)
+        if len(plan.fresh) >= _MANY_RESULTS:
+            return range(_RUN, count, _RUN)
+        return [count // _HEAD] if self._is_heavy and count >= _MANY_STEPS else []
+
     def _late_results(self, plan: Plan) -> tuple[int, list[int]]:
         """A run that may have written to its inputs cannot afford to run out of memory."""
         half = len(plan.steps) // 2 // _RUN * _RUN
-        if self._overwrites or self._has_regions or half < self._longest:
+        if self._overwrites or self._has_regions or half not in self._cuts:
             return 0, []
         used = {place.word for action in self._actions[:half] for place in action.places}
         return half, [word for word in self._early if word not in used and word not in self._baked]
@@ -333,7 +342,7 @@ class CudaExecutable:
         pauses = {done + len(before): work for done, work in self._pauses.items()}
         actions = [*before, *self._actions, *after]
         recorder = Recorder(context, words, direct, self._checks.wait)
-        program = recorder.program(actions, pauses, self._longest)
+        program = recorder.program(actions, pauses, {done + len(before) for done in self._cuts})
         return [(work, max(done - len(before), 0)) for work, done in program]
 
     def steps(self) -> list[StepReport]:

@@ -6,7 +6,9 @@
 constexpr u32 SPANS = (TOKENS + 127) / 128, TILES = (KEYS + 63) / 64, STAGE_BYTES = 2 * BOX_BYTES;
 // A stage is filled again this many turns after its use, so that the wait for it is short.
 constexpr u32 SLACK = 2;
-constexpr f32 UNDERFLOW = 104, LARGE = 256;
+// A row's peak stands until a score passes it by this much. Weights may then be over 1, and the sums
+// are seldom scaled again.
+constexpr f32 LEEWAY = 5, UNDERFLOW = 104, LARGE = 256;
 
 INLINE void load_tokens(u32 to, const TensorMap& map, u32 barrier, u32 head, u32 token, u32 batch) {
   asm volatile(BULK_COPY("4d.shared::cluster.global", " [%0], [%1, {%3, %4, %5, %6}], [%2];")
@@ -80,9 +82,15 @@ kernel(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
   }
   __syncwarp();
 
+#if BIAS
+  // Of a bias that is the same for all queries, each lane looks at two keys a turn ahead, since
+  // padding leaves most tiles level.
+  Lanes<BIAS_TYPE, 2> sample = bias_beside(lane * 2, 0);
+#endif
   wait_for(arrived, 0);
   const f32 none = __uint_as_float(0xff800000);
-  f32 sums[32] = {}, peaks[2] = {none, none}, totals[2] = {};
+  f32 sums[32] = {}, peaks[2] = {none, none}, bases[2] = {}, totals[2] = {};
+  bool is_large = false;
   Ring<STAGES> stage;
 
 #pragma unroll 1
@@ -96,27 +104,24 @@ kernel(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
     const int left = tile * 64 + column;
     f32 scores[32];
     u32 weights[16];
-#if BIAS
-    // Where registers allow, the bias is on its way during the product. Of one that is the same for
-    // all queries, each lane first looks at two keys, since padding leaves most tiles level.
-    constexpr bool IS_EARLY = B2 != 0 && sizeof(BIAS_TYPE) == 2 && KEYS % 2 == 0;
-    Lanes<BIAS_TYPE, 2> early[16];
-    if (B2 == 0) early[0] = bias_beside(tile * 64 + lane * 2, 0);
-#pragma unroll
-    for (int i = 0; i < 32 * IS_EARLY; i += 2) early[i / 2] = bias_beside(left, i);
-#endif
-    wait_for(full + 8 * stage.at, stage.phase);
-    multiply_tiles(scores, asked + warp / 4 * BOX_BYTES, false, from, false, false);
-
     // A positive scale can wait for the exponent, and so can a bias that is the same all over the tile.
 #if BIAS
-    const f32 level = B2 ? 0 : __shfl_sync(~0u, FROM_BIAS(early[0].at[0]), 0);
-    const bool is_late = B2 == 0 && SCALE > 0 && __all_sync(~0u, FROM_BIAS(early[0].at[0]) == level && FROM_BIAS(early[0].at[1]) == level);
+    const f32 level = B2 ? 0 : __shfl_sync(~0u, FROM_BIAS(sample.at[0]), 0);
+    const bool is_late = B2 == 0 && SCALE > 0 && __all_sync(~0u, FROM_BIAS(sample.at[0]) == level && FROM_BIAS(sample.at[1]) == level);
     const f32 offset = is_late ? level : 0;
+    if (B2 == 0) sample = bias_beside(min(tile + 1, TILES - 1) * 64 + lane * 2, 0);
+    // Where registers allow, any other bias is on its way during the product.
+    constexpr bool IS_EARLY = B2 != 0 && sizeof(BIAS_TYPE) == 2 && KEYS % 2 == 0;
+    Lanes<BIAS_TYPE, 2> early[16];
+#pragma unroll
+    for (int i = 0; i < 32 * IS_EARLY; i += 2) early[i / 2] = bias_beside(left, i);
 #else
     const bool is_late = SCALE > 0;
     const f32 offset = 0;
 #endif
+    wait_for(full + 8 * stage.at, stage.phase);
+    multiply_tiles(scores, asked + warp / 4 * BOX_BYTES, false, from, false, false);
+
     const f32 rate = is_late ? SCALE : 1.0f;
     if (!is_late) {
 #pragma unroll
@@ -150,31 +155,31 @@ kernel(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
 #pragma unroll
       for (int i = 0; i < 16; i++) weights[i] = 0;
     } else {
-      f32 bases[2], decays[2];
+      if (!__all_sync(~0u, highest[0] - peaks[0] < LEEWAY && highest[1] - peaks[1] < LEEWAY)) {
 #pragma unroll
-      for (int r = 0; r < 2; r++) {
-        f32 peak = fmaxf(peaks[r], highest[r]);
-        for (int reach = 1; reach < 4; reach *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, reach));
-        bases[r] = peak == none ? 0 : peak, decays[r] = fast_exp(peaks[r] - bases[r]), peaks[r] = peak;
+        for (int r = 0; r < 2; r++) {
+          f32 peak = fmaxf(peaks[r], highest[r]);
+          for (int reach = 1; reach < 4; reach *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, reach));
+          bases[r] = peak == none ? 0 : peak;
+          const f32 decay = fast_exp(peaks[r] - bases[r]);
+          peaks[r] = peak, totals[r] *= decay;
+#pragma unroll
+          for (int i = 2 * r; i < 32; i += 4) sums[i] *= decay, sums[i + 1] *= decay;
+        }
+        is_large = __any_sync(~0u, fmaxf(fabsf(bases[0]), fabsf(bases[1])) > LARGE);
       }
       // One fma gives the exponent, unless the peak is so large that it must be taken off exactly.
-      f32 slope = rate * LOG2E;
-      if (__any_sync(~0u, offset != 0 || fmaxf(fabsf(bases[0]), fabsf(bases[1])) > LARGE)) {
+      f32 slope = rate * LOG2E, shifts[2] = {bases[0] * -LOG2E, bases[1] * -LOG2E};
+      if (is_large || offset != 0) {
 #pragma unroll
         for (int i = 0; i < 32; i++) scores[i] = fmaf(scores[i], rate, offset) - bases[i / 2 % 2];
-        slope = LOG2E, bases[0] = bases[1] = 0;
+        slope = LOG2E, shifts[0] = shifts[1] = 0;
       }
 #pragma unroll
-      for (int r = 0; r < 2; r++) {
-        const f32 shift = bases[r] * -LOG2E;
-        f32 total = totals[r] * decays[r];
-#pragma unroll
-        for (int i = 2 * r; i < 32; i += 4) {
-          const f32 low = fast_exp2(fmaf(scores[i], slope, shift)), high = fast_exp2(fmaf(scores[i + 1], slope, shift));
-          weights[i / 2] = pair(low, high), total += low + high;
-          sums[i] *= decays[r], sums[i + 1] *= decays[r];
-        }
-        totals[r] = total;
+      for (int i = 0; i < 32; i += 2) {
+        const f32 shift = shifts[i / 2 % 2];
+        const f32 low = fast_exp2(fmaf(scores[i], slope, shift)), high = fast_exp2(fmaf(scores[i + 1], slope, shift));
+        weights[i / 2] = pair(low, high), totals[i / 2 % 2] += low + high;
       }
     }
     add_weighted(sums, weights, from + BOX_BYTES);
@@ -198,7 +203,7 @@ kernel(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
     }
 #if LOGS
     if (column == 0 && token < TOKENS)
-      logs[(batch * HEADS + head) * TOKENS + token] = (peaks[r] == none ? 0 : peaks[r]) + logf(total);
+      logs[(batch * HEADS + head) * TOKENS + token] = bases[r] + logf(total);
 #endif
   }
   finish_in_order(independent);

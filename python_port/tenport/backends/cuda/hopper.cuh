@@ -61,8 +61,8 @@ INLINE void load_weights(u32 to, const TensorMap& map, u32 barrier, u32 k, u32 t
 // How wgmma finds 16 of a tile's 64 steps along the inner axis. In a tile that lies `across`, a
 // row holds one step of 64 columns. In any other, it holds all the steps of one.
 INLINE u64 operand(u32 tile, u32 quarter, bool across) {
-  const u32 start = tile + quarter * (across ? 2048 : 32);
-  return (u64)(1 << 30 | 1024 >> 4) << 32 | (across ? BOX_BYTES : 16) >> 4 << 16 | (start & 0x3ffff) >> 4;
+  const u32 first = (across ? BOX_BYTES : 16) >> 4 << 16 | (tile & 0x3ffff) >> 4;
+  return (u64)(1 << 30 | 1024 >> 4) << 32 | first + quarter * (across ? 128 : 2);
 }
 
 // Keeps the compiler from moving the sums' other uses past this point.

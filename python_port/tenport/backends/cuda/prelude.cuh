@@ -38,6 +38,12 @@ INLINE void finish_in_order(bool independent) {
 INLINE u32 opaque(u32 x) { asm("" : "+r"(x)); return x; }
 INLINE u64 opaque(u64 x) { return x; }
 
+// (word & mask) ^ flip, in one instruction. The compiler would take two.
+template <u32 MASK, u32 FLIP> INLINE u32 masked(u32 word) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "n"(MASK), "n"(FLIP));
+  return word;
+}
+
 INLINE f32 from_bf16(u16 x) { return __uint_as_float((u32)x << 16); }
 INLINE u16 to_bf16(f32 x) { return __float_as_uint(x) >> 16; }
 INLINE f32 round_bf16(f32 x) {
@@ -92,6 +98,12 @@ INLINE f32 erf_beside_one(f32 x) {
   p = fmaf(p, t, -1.62792063f);
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(p * t));
   return copysignf(1.0f - tail, x);
+}
+
+INLINE f32 gelu_slope(f32 x) {
+  f32 bell;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(bell) : "f"(x * x * -0.72134752f));
+  return fmaf(x * bell, 0.39894228f, fmaf(erf_beside_one(x * 0.70710678f), 0.5f, 0.5f));
 }
 
 // GELU for a result in bf16. The normal tail is 2^(t p(t) - 1), good to 1 part in 1,400 up to 4.

@@ -2,6 +2,7 @@
 
 import math
 
+from tenport.backends.codegen.tiling import TILE_ROWS
 from tenport.backends.cuda.epilogue import Epilogue
 from tenport.backends.cuda.render import Source, template
 from tenport.backends.cuda.tensor_maps import Boxes, Pixels, boxes_of
@@ -10,7 +11,7 @@ from tenport.compiler.plan import LibraryStep, View
 from tenport.dtypes import DType
 from tenport.graph import Node
 
-_DEPTH, _HEIGHT, _THIN_HEIGHT = 64, 128, 64
+_DEPTH, _HEIGHT, _THIN_HEIGHT = 64, TILE_ROWS, 64
 # For each width of a tile: how many stages of operands and how many results fit in shared memory,
 # and for how many warps of the epilogue the sums leave registers.
 _ROOM = {256: (3, 1, 3), 192: (4, 1, 7), 128: (5, 2, 8), 64: (8, 2, 8)}
@@ -19,7 +20,7 @@ _BARRIER_BYTES = 256
 _THIN_BYTES = 74 << 10
 # Below these, a product is over too soon for an epilogue to pay for its compiling.
 _LEAST_WORK, _LEAST_WEIGHTS = 1 << 28, 1 << 17
-_LIGHT_EPILOGUE = 16
+_LIGHT_EPILOGUE, _SHORT_INNER = 16, 2048
 _LONG_BLOCK, _FINE_WAVES = 16, 4
 
 
@@ -39,6 +40,13 @@ def suits_wide(node: Node, capability: int) -> bool:
     return (
         _fits(node, capability) and is_wide and node.size * node.inputs[1].shape[0] >= _LEAST_WORK
     )
+
+
+def rivals_library(node: Node, capability: int) -> bool:
+    """With a bias and a short inner axis, much of the time is the epilogue's, which ours hides."""
+    (inner, _), adds = node.inputs[1].shape[-2:], len(node.inputs) > 2
+    is_short = inner <= _SHORT_INNER and node.size * inner >= 4 * _LEAST_WORK
+    return adds and is_short and suits_wide(node, capability)
 
 
 def suits_convolution(node: Node, capability: int) -> bool:

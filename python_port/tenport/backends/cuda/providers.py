@@ -57,6 +57,12 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             lambda node: products.suits_thin(node, capability),
             preferred=True,
         ),
+        own(
+            "short product",
+            ["matmul"],
+            lambda step, _: products.wide(step, processors),
+            lambda node: products.rivals_library(node, capability),
+        ),
         row("cuBLASLt", ["matmul"], library.build, cublas.suits, reads=_matrices),
         row(
             "cuBLASLt in FP8",
@@ -64,7 +70,7 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             library.build,
             lambda node: cublas.suits_scaled(node, capability),
         ),
-        # With no epilogue it would not pay for its compiling.
+        # Otherwise, with no epilogue it would not pay for its compiling.
         own(
             "wide product",
             ["matmul"],
@@ -96,7 +102,7 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
         row(
             "block product",
             ["block_matmul"],
-            lambda step, _: quantized.render_blocks(step.node),
+            lambda step, _: quantized.render_blocks(step.node, processors),
             lambda node: quantized.suits_blocks(node, capability),
         ),
         row(
@@ -108,7 +114,7 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
         row(
             "wide block product",
             ["block_matmul"],
-            lambda step, _: quantized.render_blocks(step.node, quantized.SIDES),
+            lambda step, _: quantized.render_blocks(step.node, processors, quantized.SIDES),
             lambda node: quantized.suits_wide(node, capability),
         ),
         attends(

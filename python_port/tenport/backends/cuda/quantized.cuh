@@ -23,12 +23,6 @@ INLINE void load_four(u32 (&to)[4], const u32* row, u32 column) {
 #endif
 }
 
-// (word & mask) ^ flip, in one instruction.
-template <u32 MASK, u32 FLIP> INLINE u32 masked(u32 word) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "n"(MASK), "n"(FLIP));
-  return word;
-}
-
 #if TENSOR_CORES
 // A lane's sums are for rows 2 slot and 2 slot + 1 of each 8.
 constexpr u32 SUMS = TILE / 4;

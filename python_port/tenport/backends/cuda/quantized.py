@@ -107,22 +107,27 @@ def suits_blocks(node: Node, capability: int) -> bool:
     return fits and _on_tensor_cores(node, capability)
 
 
-def render_blocks(node: Node, sides: int = 1) -> Source:
+def render_blocks(node: Node, processors: int, sides: int = 1) -> Source:
     (rows, size), columns, form = node.inputs[0].shape, node.shape[1], FORMATS[node.attrs["type"]]
     tile = next((n for n in (8, 16) if n >= rows), 32)
-    # As many warps, and runs in flight, as there are registers for.
+    count = columns // (STRIP * sides) * -(-rows // tile)
+    # Sixteen warps to a multiprocessor, in blocks so small that all run at once if they can. Each
+    # has as many runs in flight as there are registers for.
+    together = next((n for n in (1, 2) if count <= n * processors), 4) if tile == 8 else 2
+    warps = min(16 // together, size // (128 if form.is_nested else 64))
     is_light = tile == 8 and form.low + form.high == 4 and not form.is_nested
-    is_deep = tile == 8 and not is_light and not (form.high and form.has_minimum)
-    warps = min(16 if is_light else 8, size // (128 if form.is_nested else 64))
-    warps = _WIDE_WARPS if sides > 1 else warps
-    depth = (2 if is_deep else 1) * (1 if form.is_nested else 2)
+    depth = 4 if is_light and together > 1 else 2
+    if form.is_nested and (tile > 8 or form.high):
+        depth = 1
+    if sides > 1:
+        warps, together = _WIDE_WARPS, 1
     parts = ("unit", "low", "high", "offset", "group", "has_minimum", "words")
     places = ("high_at", "scales_at", "minima_at")
     names = {
         **{name.upper(): int(getattr(form, name)) for name in (*parts, *places)},
         **{"NESTED": int(form.is_nested), "SIZE": size, "COLUMNS": columns, "TILE": tile},
-        **{"WARPS": warps, "DEPTH": depth, "SIDES": sides},
-        **{"HALF": f'"{node.dtype}"', "IS_F16": int(node.dtype is f16)},
+        **{"WARPS": warps, "DEPTH": depth, "SIDES": sides, "BLOCKS": together},
+        **{"EARLY": int(tile == 8), "HALF": f'"{node.dtype}"', "IS_F16": int(node.dtype is f16)},
     }
     text = template(names, "tensor_cores.cuh", "block_product.cuh")
-    return Source(text, columns // (STRIP * sides) * -(-rows // tile), 32 * warps, (rows,))
+    return Source(text, count, 32 * warps, (rows,))

@@ -6,9 +6,8 @@ their addresses are baked in. While such a tensor keeps moving, it is copied to 
 is small, and otherwise its library call is launched directly. Once it rests, it is baked in again.
 """
 
-import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenport.backends.cuda.actions import Action, Generated, Library, Region, Words, capture
@@ -83,11 +82,11 @@ class Recorder:
         self._context, self._words, self._direct, self._wait = context, words, direct, wait
 
     def program(
-        self, actions: Sequence[Action], pauses: Mapping[int, Work], longest: float = math.inf
+        self, actions: Sequence[Action], pauses: Mapping[int, Work], cuts: Container[int] = ()
     ) -> Program:
         """`pauses` has what the host does once so many actions have been started.
 
-        The device works on one recording of `longest` actions while the next is being updated.
+        A new recording also begins at each of `cuts`, and is updated while the device works.
         """
         program: Program = []
         run: list[Action] = []
@@ -104,7 +103,7 @@ class Recorder:
 
         for when, action in enumerate(actions):
             alone = self._alone(action)
-            if when in pauses or alone or len(run) >= longest:
+            if when in pauses or alone or when in cuts:
                 close(when)
             if alone:
                 program.append((alone, when + 1))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tenport.backends.codegen.kernel_writer import KernelWriter
 from tenport.backends.codegen.tiling import choose
-from tenport.backends.cuda import scalar_ops
+from tenport.backends.cuda import gelu, scalar_ops
 from tenport.backends.cuda.tensor_maps import Boxes, Pixels
 from tenport.compiler import expr as E
 from tenport.compiler.expr import Expr
@@ -53,20 +53,6 @@ def render(kernel: Kernel) -> Source:
     return Source(writer.text(), blocks, tiling.threads, (kernel.rows,))
 
 
-def _under_gelu(y: Expr) -> Expr | None:
-    """Its argument, if `y` is GELU as the op spells it."""
-    x = y.args[0].args[0] if y.op == "multiply" and y.args[0].op == "multiply" else None
-    if x is None or x.dtype is not f32:
-        return None
-
-    def with_number(op: str, a: Expr, number: float) -> Expr:
-        return E.make(op, (a, E.constant(f32.scalar(number).item(), f32)), f32)
-
-    erf = E.make("erf", (with_number("multiply", x, 0.5**0.5),), f32)
-    factors = with_number("multiply", x, 0.5), with_number("add", erf, 1)
-    return x if y.args == factors else None
-
-
 class Writer(KernelWriter):
     # In shared memory: where the next totals go, and how far any have gone.
     _shared_end = _shared_size = 0
@@ -99,8 +85,10 @@ class Writer(KernelWriter):
             return f"p{expr.attr}"
         if expr.op == "check":
             return f"checked<{expr.dtype}>({', '.join(args)}, faults + {2 * expr.attr})"
-        if expr.op == "round_to" and expr.attr is bf16 and (x := _under_gelu(expr.args[0])):
+        if expr.op == "round_to" and expr.attr is bf16 and (x := gelu.argument(expr.args[0])):
             return f"round_bf16(gelu_for_bf16({self._names[x]}))"
+        if found := gelu.gradient_arguments(expr):
+            return f"{self._names[found[0]]} * gelu_slope({self._names[found[1]]})"
         if expr.op == "add" and expr.dtype is f32:
             for term, other in (expr.args, expr.args[::-1]):
                 if term.op == "erf" and other is E.constant(1.0, f32):

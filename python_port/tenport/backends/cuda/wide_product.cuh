@@ -26,6 +26,8 @@ struct Tile {
   }
 };
 
+INLINE void meet_finishers() { asm volatile("bar.sync 1, %0;" :: "n"(FINISHERS * 32) : "memory"); }
+
 extern "C" __global__ void __launch_bounds__((9 + FINISHERS) * 32, 1)
 kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, OPERANDS, u32 rows, u32 order) {
   const u32 stages = shared_memory(), results = stages + STAGES * STAGE_BYTES;
@@ -71,9 +73,28 @@ kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
     EACH_TILE {
       Tile tile(number, down);
       tile.memory = results + result.at * TILE_BYTES, tile.barrier = staged + 8 * result.at, tile.phase = result.phase;
-      if (tile.top < rows && first < STRIDE && tile.left + vector * 8 < COLUMNS)
-        epilogue(ARGUMENTS, tile, tile.left / 8 + vector, first, min(HEIGHT, rows - tile.top));
+      const bool has_part = first < STRIDE && tile.left + vector * 8 < COLUMNS;
+#if SUMS
+      f32 totals[8] = {};
+      if (has_part) epilogue(ARGUMENTS, tile, tile.left / 8 + vector, first, HEIGHT, totals);
       tile.wait();
+      // Once the tile has been read, its memory holds each thread's totals.
+      meet_finishers();
+#pragma unroll
+      for (u32 i = 0; i < 8 && has_part; i += 4)
+        asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" :: "r"(tile.memory + (first * WIDTH + vector * 8 + i) * 4),
+                     "f"(totals[i]), "f"(totals[i + 1]), "f"(totals[i + 2]), "f"(totals[i + 3]) : "memory");
+      meet_finishers();
+      for (u32 at = threadIdx.x - 256; at < min(WIDTH, COLUMNS - tile.left); at += FINISHERS * 32) {
+        f32 sum = 0;
+#pragma unroll
+        for (u32 row = 0; row < STRIDE; row++) sum += at_shared<f32>(tile.memory + (row * WIDTH + at) * 4);
+        STORE_SUM(tile.top / HEIGHT * COLUMNS + tile.left + at, sum);
+      }
+#else
+      if (has_part) epilogue(ARGUMENTS, tile, tile.left / 8 + vector, first, min(HEIGHT, rows - tile.top));
+      tile.wait();
+#endif
       __syncwarp();
       if (lane == 0) arrive(drained + 8 * result.at);
       result.advance();
