@@ -72,7 +72,8 @@ test-nx: setup $(if $(SUITE),.venv/base.installed,.venv/bench.installed .venv/ex
 sanitize: .venv/dev.installed
 	for tool in memcheck racecheck; do TENPORT_CUDA_POOL=off compute-sanitizer --tool $$tool \
 		--target-processes all --error-exitcode 1 --kernel-name kne=kernel "$(TENPORT_PYTHON)" -m pytest -q -n 4 \
-		tests/test_compiler.py tests/test_quantized.py tests/test_tensor_cores.py -k "cuda and not billion" || exit; done
+		$(patsubst %,tests/test_%.py,tensor_cores gguf language_ops quantized compiler) \
+		-k "cuda and not billion" || exit; done
 
 test-models: setup .venv/dev.installed .venv/examples.installed
 	cd elixir_client && mix test --only models --only installs

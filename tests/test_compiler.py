@@ -110,6 +110,21 @@ def test_the_gradient_of_a_norm_is_one_kernel(client):
     assert 1 <= len(plan(client, body, [2048, 768], [2048, 768])["steps"]) <= most
 
 
+def test_column_sums_share_a_pass_past_another_reader(client):
+    def body(x, g):
+        first, between = client.op("sum", g, axes=[0]), client.op("softmax", g)
+        return [first, between, client.op("sum", client.op("multiply", x, g), axes=[0])]
+
+    x, g = arrays = [noise(2048, 768, seed=i) for i in range(2)]
+    given = upload(client, arrays)
+    function = client.compile(body, *given)
+    wanted = g.sum(0, np.float64), special.softmax(g, 1), (x * g).sum(0, np.float64)
+    for got, want in zip(function(*given), wanted, strict=True):
+        assert_close(client.read(got), want, 1e-4)
+    steps = client.request("explain", function.id)["steps"]
+    assert sum(step["bytes"] >= g.nbytes for step in steps) == 2
+
+
 def test_repeats_constants_and_dead_code_cost_nothing(client):
     w = client.tensor(noise(96, 96))
 

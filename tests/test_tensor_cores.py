@@ -145,6 +145,7 @@ def matrices(m, k, n, across, dtype):
         (rotary, 3, 512, 576, "f16"),
         (flipped, 8, 512, 576, "bf16"),
         (gelu, 2, 1100, 200, "bf16"),
+        (kept, 9, 4104, 8200, "bf16"),
         (spread, 128, 1096, 2048, "bf16"),
         *((program, 1100, 456, 576, "bf16") for program in (gelu, kept, gated, rotary, flipped)),
     ],

@@ -2,8 +2,8 @@
 
 Two roots share a kernel when they run over the same domain and each reads the other only at the
 element, or the row, that it is working on. A group moves only where no step in between cares: a
-root is hoisted into the last group that it depends on, and a group sinks to one that comes before
-all of its readers. So no merge can make a cycle.
+root is hoisted no further than the last group that it depends on, and a group sinks to one that
+comes before all of its readers. So no merge can make a cycle.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ _MAX_OPERANDS = 48
 _MAX_WORK = 640
 # A kernel over this many elements takes no longer than its launch.
 _TINY = 4096
+# How many of a tensor's latest readers are looked at.
+_NEAR = 8
 
 
 class _Domain:
@@ -144,9 +146,24 @@ class _Fuser:
         may_hoist = producers and producers[0].position >= self._floor
         if may_hoist and self._merge(producers[0], home, into=producers[0]):
             home = producers[0]
+        elif domain.run > 1 and domain.columns > 1:
+            home = self._beside_column_sums(home, shared, producers)
         for other in (*producers, *siblings):
             if other.members and other.position < home.position and self._may_sink(other, home):
                 self._merge(other, home, into=home)
+
+    def _beside_column_sums(
+        self, home: _Group, shared: list[Node], producers: list[_Group]
+    ) -> _Group:
+        """A norm's two parameters have gradients that sum down one tensor, but not in a row."""
+        earliest = max([self._floor, *(group.position + 1 for group in producers)])
+        readers = [self._group_of[root] for x in shared for root in self._readers[x][-_NEAR:]]
+        for other in _latest_first(readers):
+            is_alike = other.domain and home.domain and other.domain.runs == home.domain.runs
+            fits = is_alike and earliest <= other.position < home.position
+            if fits and self._merge(other, home, into=other):
+                return other
+        return home
 
     def _gather_tiny(self) -> None:
         """Tiny kernels that wait for no step, as for each batch norm's scale, share launches."""

@@ -61,7 +61,7 @@ _OVERLAPPED_WORK = 1 << 28
 _MANY_RESULTS, _RUN = 32, 48
 # A recording whose addresses have changed takes the host about a microsecond a step to launch. In a
 # heavy plan of this many steps, a sixteenth goes first, to keep the device busy meanwhile.
-_MANY_STEPS, _HEAD = 64, 16
+_MANY_STEPS, _HEAD = 32, 16
 _IDLE_CYCLES_A_STEP = 80_000
 # What a recording has for a result that is yet to be allocated. It is updated before it runs.
 _UNSET = ALIGNMENT

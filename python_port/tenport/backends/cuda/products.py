@@ -20,6 +20,7 @@ _BARRIER_BYTES = 256
 _THIN_BYTES = 74 << 10
 # Below these, a product is over too soon for an epilogue to pay for its compiling.
 _LEAST_WORK, _LEAST_WEIGHTS = 1 << 28, 1 << 17
+_CACHE_BYTES = 64 << 20
 _LIGHT_EPILOGUE, _SHORT_INNER = 16, 2048
 _LONG_BLOCK, _FINE_WAVES = 16, 4
 
@@ -33,6 +34,12 @@ def suits_thin(node: Node, capability: int) -> bool:
     is_thin = node.rank == 2 and node.shape[0] <= _THIN_HEIGHT
     is_large = node.inputs[1].size > _LEAST_WEIGHTS
     return _fits(node, capability) and is_thin and is_large
+
+
+def outgrows_cache(node: Node) -> bool:
+    """Then a trial is fair. Decoding has none, since ours overlaps the kernels around it."""
+    weights = node.inputs[1]
+    return weights.nbytes >= _CACHE_BYTES and (node.shape[0] > 8 or weights.op != "transpose")
 
 
 def suits_wide(node: Node, capability: int) -> bool:

@@ -54,8 +54,16 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             "thin product",
             ["matmul"],
             lambda step, _: products.thin(step, processors),
-            lambda node: products.suits_thin(node, capability),
+            lambda node: (
+                products.suits_thin(node, capability) and not products.outgrows_cache(node)
+            ),
             preferred=True,
+        ),
+        own(
+            "large thin product",
+            ["matmul"],
+            lambda step, _: products.thin(step, processors),
+            lambda node: products.suits_thin(node, capability) and products.outgrows_cache(node),
         ),
         own(
             "short product",
