@@ -68,12 +68,16 @@ test-nx: setup $(if $(SUITE),.venv/base.installed,.venv/bench.installed .venv/ex
 	cd elixir_client/nx && { test -n "$$ERL_LIBS" || mix deps.get; } && \
 		MODELS="$(CURDIR)/build/models" mix test
 
-# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit. Our kernels are all named `kernel`.
+# racecheck crashes in cuBLASLt's if it is told to skip them, so its reports of those are passed over.
+SANITIZER = TENPORT_CUDA_POOL=off compute-sanitizer --target-processes all
+SANITIZED = "$(TENPORT_PYTHON)" -m pytest -q -n 4 -k "cuda and not billion" \
+	$(patsubst %,tests/test_%.py,tensor_cores gguf language_ops quantized compiler)
 sanitize: .venv/dev.installed
-	for tool in memcheck racecheck; do TENPORT_CUDA_POOL=off compute-sanitizer --tool $$tool \
-		--target-processes all --error-exitcode 1 --kernel-name kne=kernel "$(TENPORT_PYTHON)" -m pytest -q -n 4 \
-		$(patsubst %,tests/test_%.py,tensor_cores gguf language_ops quantized compiler) \
-		-k "cuda and not billion" || exit; done
+	$(SANITIZER) --tool memcheck --error-exitcode 1 --kernel-name kne=kernel $(SANITIZED)
+	mkdir -p build
+	$(SANITIZER) --tool racecheck --print-limit 0 --log-file build/racecheck.log $(SANITIZED)
+	! grep "at kernel+" build/racecheck.log
 
 test-models: setup .venv/dev.installed .venv/examples.installed
 	cd elixir_client && mix test --only models --only installs

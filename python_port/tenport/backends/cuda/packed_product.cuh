@@ -106,6 +106,7 @@ kernel(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap wo
 #pragma unroll
     for (u32 q = 0; q < 4; q++) WGMMA(sums, (a + 4 * q), operand(from, q, false), 1u);
     await_products(sums);
+    __syncwarp();
     if (lane == 0) arrive(empty + turn % STAGES * 8);
   }
 
