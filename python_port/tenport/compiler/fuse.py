@@ -155,7 +155,7 @@ class _Fuser:
     def _beside_column_sums(
         self, home: _Group, shared: list[Node], producers: list[_Group]
     ) -> _Group:
-        """A norm's two parameters have gradients that sum down one tensor, but not in a row."""
+        """Joins sums down one tensor that other readers part, as for a norm's weight and bias."""
         earliest = max([self._floor, *(group.position + 1 for group in producers)])
         readers = [self._group_of[root] for x in shared for root in self._readers[x][-_NEAR:]]
         for other in _latest_first(readers):

@@ -9,7 +9,7 @@ defmodule Tenport.Nx.Stages do
 
   alias Nx.Defn.Composite
   alias Tenport.{Error, Tensor}
-  alias Tenport.Nx.{Backend, Instruction, Program, Segment, Value}
+  alias Tenport.Nx.{Backend, Instruction, Placement, Program, Segment, Value}
   alias Tenport.Nx.Lower.Instructions
 
   # The regions of an instruction among the `steps` are stages too. `owned` says whether each output
@@ -98,22 +98,14 @@ defmodule Tenport.Nx.Stages do
   @spec run(t(), Instructions.env(), Nx.Container.t(), context()) :: Nx.Container.t()
   def run(stages, env, outline, context), do: fill(outline, owned(stages, env, context), context)
 
-  defp owned(stages, env, context) do
-    env = advance(stages, env, context)
-
-    Enum.zip_with(stages.outputs, stages.owned, fn
-      %{data: {:ref, id}, type: type}, owned? -> own(Map.fetch!(env, id), type, owned?, context)
-      number, owned? -> own(number, owned?, context)
-    end)
-  end
+  defp owned(stages, env, context),
+    do: Enum.zip_with(call(stages, [], env, context), stages.owned, &own(&1, &2, context))
 
   # An output may be a number, or share its handle with an input.
   defp call(stages, values, env, context) do
     env = Enum.into(Enum.zip(stages.params, values), env)
-    Instructions.bind(stages.outputs, advance(stages, env, context))
+    Instructions.bind(stages.outputs, Enum.reduce(stages.steps, env, &step(&1, &2, context)))
   end
-
-  defp advance(stages, env, context), do: Enum.reduce(stages.steps, env, &step(&1, &2, context))
 
   defp step(%Segment{} = segment, env, context), do: Segment.run(segment, env, context.place)
 
@@ -165,10 +157,7 @@ defmodule Tenport.Nx.Stages do
   defp true?(%{data: %Backend{value: number}}), do: number != 0
 
   # A value with handles of its own. A second handle shares the data, until one of them is donated.
-  defp own(%{data: %Backend{value: value}, type: type}, owned?, context),
-    do: own(value, type, owned?, context)
-
-  defp own(value, type, owned?, context) do
+  defp own(%{data: %Backend{value: value}, type: type}, owned?, context) do
     cond do
       Value.first(value) == nil -> Value.solid(value, type, context.place)
       owned? -> value
@@ -195,7 +184,7 @@ defmodule Tenport.Nx.Stages do
   defp fill(outline, values, context) do
     {container, []} =
       Composite.traverse(outline, values, fn like, [value | rest] ->
-        {%{Value.kept(like) | data: %Backend{value: value, committed?: context.committed?}}, rest}
+        {Placement.commit(Value.wrap(value, Value.kept(like)), context.committed?), rest}
       end)
 
     container
