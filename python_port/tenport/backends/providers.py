@@ -31,8 +31,8 @@ class Provider(Generic[Build]):
     allocates: bool = False
     # Whether it is built only where no row above it will do, and never timed against those.
     fallback: bool = False
-    # Whether it is taken wherever it will do, since a trial in a warm cache would mislead.
-    preferred: bool = False
+    # Whether it is taken for a node with no trial, since one in a warm cache would mislead.
+    preferred: Callable[[Node], bool] = lambda _: False
     # Whether it runs a step's epilogue too.
     epilogues: bool = False
 

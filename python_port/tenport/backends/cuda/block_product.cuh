@@ -12,14 +12,6 @@ constexpr u32 BOTH = 0x10001, MAGIC = IS_F16 ? 0x6400 : 0x4300, ONES = (IS_F16 ?
 typedef Lanes<u32, 4> Four;
 struct Run { Four low[RUN][LOW / 4], high[RUN], scales, minima, halves; };
 
-// It leaves the L1 cache to x.
-INLINE Four streamed(const Four* from) {
-  Four to;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3]) : "l"(from));
-  return to;
-}
-
 // `strip` points to this lane's columns of the first word.
 INLINE void fetch(Run& to, const Four* strip, u32 run, u32 slot) {
   const Four* unit = strip + run / RUNS_A_UNIT * WORDS * 8;

@@ -63,7 +63,7 @@ class Chooser:
     def _ranked(self, step: LibraryStep) -> "list[Provider[Build]]":
         rows = self._table.candidates(step)
         rivals = {row.name: row for row in rows if row.capturable and not row.fallback}
-        if len(rivals) > 1 and not rows[0].preferred:
+        if len(rivals) > 1 and not rows[0].preferred(step.node):
             with contextlib.suppress(Declined):
                 trials = {n: functools.partial(self._trial, r, step) for n, r in rivals.items()}
                 rows.insert(0, rivals[self._bench.choose(_problem(step), step, trials)])
@@ -72,7 +72,7 @@ class Chooser:
     def anchors(self, offers: Sequence[LibraryStep]) -> list[LibraryStep]:
         """All the kernels start compiling before the first is timed."""
         joined = [(step, *found) for step in offers for found in self._join(step)]
-        return [step for step, row, source in joined if row.preferred or self._pays(step, source)]
+        return [s for s, row, source in joined if row.preferred(s.node) or self._pays(s, source)]
 
     def _join(self, step: LibraryStep) -> "tuple[tuple[Provider[Build], Source], ...]":
         assert step.epilogue

@@ -47,7 +47,7 @@ kernel(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap wo
   const u32 first = rank * STEPS / SPLIT, count = (rank + 1) * STEPS / SPLIT - first;
   if (threadIdx.x == 0) {
     prefetch(x), prefetch(words);
-    for (u32 i = 0; i < STAGES; i++) make_barrier(full + 8 * i, 3), make_barrier(empty + 8 * i, 8);
+    for (u32 i = 0; i < STAGES; i++) make_barrier(full + 8 * i, 3), make_barrier(empty + 8 * i, 256);
   }
   share_barriers<1>();
 
@@ -106,8 +106,8 @@ kernel(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap wo
 #pragma unroll
     for (u32 q = 0; q < 4; q++) WGMMA(sums, (a + 4 * q), operand(from, q, false), 1u);
     await_products(sums);
-    __syncwarp();
-    if (lane == 0) arrive(empty + turn % STAGES * 8);
+    // Each lane has read the stage itself, so each frees it.
+    arrive(empty + turn % STAGES * 8);
   }
 
   // Each four sums are two rows of two columns.

@@ -44,6 +44,14 @@ template <u32 MASK, u32 FLIP> INLINE u32 masked(u32 word) {
   return word;
 }
 
+// For what is read once. It leaves the L1 cache to the rest.
+INLINE Lanes<u32, 4> streamed(const Lanes<u32, 4>* from) {
+  Lanes<u32, 4> to;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3]) : "l"(from));
+  return to;
+}
+
 INLINE f32 from_bf16(u16 x) { return __uint_as_float((u32)x << 16); }
 INLINE u16 to_bf16(f32 x) { return __float_as_uint(x) >> 16; }
 INLINE f32 round_bf16(f32 x) {

@@ -38,6 +38,10 @@ def _matrices(node: Node, position: int, view: View) -> bool:
     return cublas.matrix_of(view) is not None if position < 2 else _aligned(node, position, view)
 
 
+def _always(_node: Node) -> bool:
+    return True
+
+
 def table(context: Context, bench: Workbench, device: str) -> list[Provider[Build]]:
     capability = context.capability
     row: Callable[..., Provider[Build]] = functools.partial(Provider, reads=_aligned)
@@ -47,23 +51,15 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
     shared_bytes = context.shared_bytes
 
     def attends(name: str, build: Build, suits: Callable[[Node], bool]) -> Provider[Build]:
-        return row(name, ["attention"], build, suits, reads=cudnn_graphs.reads, preferred=True)
+        return row(name, ["attention"], build, suits, reads=cudnn_graphs.reads, preferred=_always)
 
     return [
         own(
             "thin product",
             ["matmul"],
             lambda step, _: products.thin(step, processors),
-            lambda node: (
-                products.suits_thin(node, capability) and not products.outgrows_cache(node)
-            ),
-            preferred=True,
-        ),
-        own(
-            "large thin product",
-            ["matmul"],
-            lambda step, _: products.thin(step, processors),
-            lambda node: products.suits_thin(node, capability) and products.outgrows_cache(node),
+            lambda node: products.suits_thin(node, capability),
+            preferred=lambda node: not products.outgrows_cache(node),
         ),
         own(
             "short product",
@@ -92,14 +88,14 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             lambda step, _: products.wide(step, processors),
             lambda node: products.suits_convolution(node, capability),
             reads=products.reads_convolution,
-            preferred=True,
+            preferred=_always,
         ),
         row(
             "tall packed product",
             ["quantized_matmul"],
             lambda step, _: quantized.render_tall(step, processors),
             lambda node: quantized.suits_tall(node, capability),
-            preferred=True,
+            preferred=_always,
         ),
         row(
             "packed product",
@@ -145,7 +141,7 @@ def table(context: Context, bench: Workbench, device: str) -> list[Provider[Buil
             attention.short_gradient,
             lambda node: attention.suits_short_gradient(node, capability, shared_bytes),
             reads=cudnn_graphs.reads,
-            preferred=True,
+            preferred=_always,
         ),
         # It takes about a second to build one attention, which a first call would have to wait for.
         row(

@@ -14,9 +14,9 @@ constexpr u32 TURNS = UNROLL;
 // Four neighbours in a row of the words or of the scales. Past the last column, any will do.
 INLINE void load_four(u32 (&to)[4], const u32* row, u32 column) {
 #if COLUMNS % 4 == 0
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "l"(row + min(column, COLUMNS - 4u)));
+  const auto four = streamed((const Lanes<u32, 4>*)(row + min(column, COLUMNS - 4u)));
+#pragma unroll
+  for (u32 c = 0; c < 4; c++) to[c] = four.at[c];
 #else
 #pragma unroll
   for (u32 c = 0; c < 4; c++) to[c] = row[min(column + c, COLUMNS - 1u)];
