@@ -69,7 +69,7 @@ def byte_at(address):
 
 class Launch:
     def __init__(self, device, source, count, _stream=None):
-        self._device, self._text, self.values = device, source.text, [0] * count
+        self._device, self._text, self.values = device, source.text, (ctypes.c_uint64 * count)()
         self._code = None if isinstance(source.text, str) else jit().load(source.text)
 
     def _work(self):

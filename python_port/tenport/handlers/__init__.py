@@ -3,6 +3,7 @@
 from tenport.handlers import (  # noqa: F401
     autograd,
     callers,
+    calls,
     control,
     custom,
     device,

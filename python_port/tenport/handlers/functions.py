@@ -1,17 +1,15 @@
-"""Compiled functions: traced from ordinary ops on placeholders, then run with one message."""
+"""Compiled functions: traced from ordinary ops on placeholders, and inspected."""
 
-import contextlib
 import statistics
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tenport import background
 from tenport.backends.base import Backend, Timed
-from tenport.errors import Spoiled, TenportError, invalid, mismatch, show
+from tenport.errors import TenportError, invalid, mismatch, show
 from tenport.graph import Graph, Node, Renamed, number, placeholder_for, reachable, rewrite
-from tenport.handlers.callers import clock
-from tenport.handlers.registry import Items, request, request_once
+from tenport.handlers.registry import Items, request
 from tenport.handlers.session import Buffer, Session, one_device
 from tenport.handlers.tensor import Kind, kind_of, placeholder_of, scan
 from tenport.handlers.transfer import parse_type
@@ -22,8 +20,6 @@ from tenport.runtime.values import Operand, Tensor, TensorType, constant, node_o
 # What a function passes to itself after the caller's operands.
 Hidden = Operand | Buffer
 
-# How many scalars a reply may bring.
-_MOST_READ = 4
 # Several traces may share a function, and only the first to run reports its build.
 _built: weakref.WeakSet[Function] = weakref.WeakSet()
 
@@ -60,9 +56,6 @@ class Compiled:
 
     def operands(self, session: Session, items: Items) -> list[Operand]:
         return [*map(session.operand, items), *self.hidden()]
-
-    def types(self, _spared: list[int]) -> Any:
-        return self.function.described
 
     def describe(self) -> Any:
         """The reply to `compile`. A hidden number never changes, so its bounds are left out."""
@@ -197,121 +190,6 @@ def _variant(trace: _Trace, family: int, numbers: Items) -> Compiled:
 @request
 def precompile(session: Session, function: int) -> None:
     session.get(function, Compiled).build(session)
-
-
-@request
-def run(session: Session, first: int, count: int, function: int, operands: Items) -> Any:
-    compiled = session.get(function, Compiled)
-    return _call(session, first, count, compiled, operands, True, compiled.types)
-
-
-@request
-def consume(
-    session: Session, first: int, count: int, function: int, operands: Items, now: bool
-) -> Any:
-    """As `run`. The reply has the donated operands that must be spared."""
-    return _call(session, first, count, session.get(function, Compiled), operands, now, list)
-
-
-@request_once
-def consume_and_read(
-    session: Session, first: int, count: int, function: int, operands: Items
-) -> Any:
-    """As `consume`, in place. After a short run, the reply has its first few scalars too."""
-    compiled = session.get(function, Compiled)
-
-    def with_scalars(spared: list[int]) -> Any:
-        results = [session.handles[handle] for handle in range(first, first + count)]
-        scalars = [(i, x) for i, x in enumerate(results) if not x.type.shape][:_MOST_READ]
-        found = []
-        if compiled.function.backend.pending(None) is None:
-            with contextlib.suppress(MemoryError, TenportError):
-                found = [(i, bytes(next(x.read()))) for i, x in scalars if x.data is not None]
-        return spared, found
-
-    return session.retrying(_call, session, first, count, compiled, operands, True, with_scalars)
-
-
-@request_once
-def consume_by(
-    session: Session, first: int, count: int, function: int, operands: Items, latest: int
-) -> Any:
-    """As `consume`, in place. It declines if it cannot tell that the caller will see its end."""
-    compiled = session.get(function, Compiled)
-    compiled.build(session)
-    target = compiled.function
-    if target.calls_plugin or target.has_open_loop:
-        return None
-
-    def begin() -> Any:
-        # In this order, a run that begins has told its caller so by `latest`.
-        session.tell_begun()
-        if clock() > latest:
-            return None
-        return session.retrying(_call, session, first, count, compiled, operands, True, list)
-
-    # A run with checks waits for them, and so for all the work that is queued ahead of it.
-    return background.after(target.backend.pending(None) if target.is_checked else None, begin)
-
-
-def _call(
-    session: Session,
-    first: int,
-    count: int,
-    compiled: Compiled,
-    operands: Items,
-    donates: bool,
-    reply: Callable[[list[int]], object],
-) -> Any:
-    """Nothing may fail once the function has run, since its donated operands are then gone.
-
-    `reply` is given the donated operands that were spared.
-    """
-    target, (kinds, arguments, plain) = compiled.function, scan(session, operands)
-    compiled.check(kinds)
-    if count != len(target.types):
-        raise invalid(f"gives {len(target.types)} results, but {count} handles were named")
-    if first < 0 or not session.handles.keys().isdisjoint(range(first, first + count)):
-        raise invalid(f"handles from {first} are in use, or negative")
-    if not compiled.is_built:
-        compiled.build(session)
-    given = [operands[i] for i in target.donated]
-    spared: list[int] = []
-    completion = None
-    if plain and donates and compiled.is_plain:
-        if compiled.captured:
-            arguments += data_of(compiled.hidden())
-        try:
-            results, completion = target.start(arguments)
-        except Spoiled:
-            session.drop(given)
-            raise
-    else:
-        tensors = compiled.operands(session, operands)
-        traced = any(isinstance(x, Tensor) and x.data is None for x in tensors)
-        spared = [h for h in given if traced or _is_watched(session.get(h, Tensor))]
-        given = [h for h in given if h not in spared] if spared else given
-        results = target.apply(tensors)
-
-    # Short runs that nobody waits for are queued one behind the other.
-    if completion and not (given or session.is_answered() or target.backend.pending(None)):
-        return session.put_unchecked(first, results, completion)
-
-    def finish() -> Any:
-        # A run that leaves its checks for later has overwritten nothing.
-        if completion:
-            completion.verify()
-        if donates:
-            session.drop(given)
-        session.put(first, results)
-        return reply(spared)
-
-    return background.after(completion, finish) if completion else finish()
-
-
-def _is_watched(tensor: Tensor) -> bool:
-    """Such a tensor belongs to a `value_and_grad`, which has yet to take its gradient."""
-    return tensor.node is not None and tensor.node.op == "watch"
 
 
 @request

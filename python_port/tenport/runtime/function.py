@@ -4,7 +4,7 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from tenport import autodiff, background
@@ -43,6 +43,7 @@ class Function:
         self.graph, self.backend, self.donated = graph, backend, donated
         self._folded = Folded(backend, functools.partial(_evaluate, backend)) if reused else None
         self.types = [tensor_type(node.shape, node.dtype, backend) for node in graph.outputs]
+        self.scalars = [i for i, type_ in enumerate(self.types) if not type_.shape]
         self.described = [type_.on_wire() for type_ in self.types]
         # Whether some values of the operands, such as an index out of range, make a call fail.
         self.is_checked = has_checks(graph)
@@ -115,10 +116,11 @@ class Function:
 
     def make_exclusive(self, found: list[Any], keep: bool) -> None:
         """Replaces each donated argument by a copy if `keep`, or if anything else may read it."""
-        ids = [*map(id, found)]
-        repeated = len({*ids}) < len(ids) and {x for x, n in Counter(ids).items() if n > 1}
+        repeated: Container[int] = ()
+        if len({*map(id, found)}) < len(found):
+            repeated = {x for x, n in Counter(map(id, found)).items() if n > 1}
         for i in self.donated:
-            if keep or (repeated and ids[i] in repeated) or not has_one_owner(found[i]):
+            if keep or id(found[i]) in repeated or not has_one_owner(found[i]):
                 found[i] = self.backend.copy(found[i], self.graph.inputs[i].nbytes)
 
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from tenport.backends.base import Data
 
@@ -25,11 +25,11 @@ _lent: set[Share] = set()
 
 def _whole(data: Data) -> Data:
     """A NumPy view lies in the memory of its base."""
-    return base if type(data) is np.ndarray and isinstance(base := data.base, np.ndarray) else data
+    return base if type(data) is ndarray and isinstance(base := data.base, ndarray) else data
 
 
 def share(data: Data | None) -> Share | None:
-    return None if data is None else Share(_whole(data))
+    return None if data is None else Share(_whole(data) if type(data) is ndarray else data)
 
 
 def lend(data: Data) -> None:

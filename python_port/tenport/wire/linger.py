@@ -20,19 +20,27 @@ class Linger:
     ) -> None:
         self._has_input, self._clock = has_input, clock
         self._debt, self._resting = 0.0, 0
+        # How long the last wait took, and what it found. It is counted once its request has run.
+        self._last: tuple[float, object] | None = None
 
     def __call__(self) -> None:
+        if self._last:
+            self._count(*self._last)
+            self._last = None
         if self._resting:
             self._resting -= 1
             return
-        if self._has_input():
+        has_input, clock = self._has_input, self._clock
+        if has_input():
             return
-        start = now = self._clock()
+        start = now = clock()
         found: object = False
         while not found and now - start < _LIMIT:
             os.sched_yield()
-            found, now = self._has_input(), self._clock()
-        spent = now - start
+            found, now = has_input(), clock()
+        self._last = now - start, found
+
+    def _count(self, spent: float, found: object) -> None:
         # One stall alone brings no rest.
         loss = min(spent, _MOST_DEBT) if spent > 2 * _LIMIT else -_SAVING if found else _WASTE
         debt = self._debt + loss

@@ -99,14 +99,18 @@ defmodule Tenport.Handles.Collector do
   @spec weight(non_neg_integer()) :: pos_integer()
   def weight(bytes), do: max(bytes, @least_bytes)
 
-  @doc "Counts the results of a request that has been sent. May collect the caller and sweep."
-  @spec charge(t(), [non_neg_integer()], non_neg_integer(), timeout()) :: :ok
-  def charge(%{counters: counters} = collector, sizes, operands, timeout) do
+  @doc """
+  Counts the results of a request that has been sent. May collect the caller and sweep. The weight
+  that they are `replacing` does not bring that sooner, since `forget/3` is about to take it off.
+  """
+  @spec charge(t(), [non_neg_integer()], non_neg_integer(), non_neg_integer(), timeout()) :: :ok
+  def charge(%{counters: counters} = collector, sizes, replacing, operands, timeout) do
     {bytes, tensors} = {:lists.sum(sizes), length(sizes) + operands}
     if bytes > @least_bytes, do: :atomics.add(counters, @recent_bytes, bytes)
 
-    if :atomics.add_get(counters, @weight, Enum.reduce(sizes, 0, &(weight(&1) + &2))) > @threshold and
-         :atomics.exchange(counters, @weight, 0) > @threshold do
+    total = :atomics.add_get(counters, @weight, Enum.reduce(sizes, 0, &(weight(&1) + &2)))
+
+    if total - replacing > @threshold and :atomics.exchange(counters, @weight, 0) > @threshold do
       full? = rem(:atomics.add_get(counters, @sweeps, 1), @full_every) == 0
       Heap.collect(collection(counters, Heap.words(tensors), full?), tensors)
       ask(collector, {:sweep, full?}, timeout)

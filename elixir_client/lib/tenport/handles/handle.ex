@@ -28,23 +28,24 @@ defmodule Tenport.Handles.Handle do
   def make(connection, most, send) do
     reserve(connection, most, 0, fn first, make ->
       {sizes, result} = send.(first)
-      {make.(sizes), result}
+      {make.(sizes, []), result}
     end)
   end
 
   @doc """
   As `make/3`, for a request that names so many `operands`. `send` also gets the function that makes
-  the handles from their sizes. It calls that once the request has gone, with or without its reply.
+  the handles, from their sizes and those that they are about to replace. It calls that once the
+  request has gone, with or without its reply.
   """
   @spec reserve(Connection.t(), non_neg_integer(), non_neg_integer(), send) :: result
-        when result: term(), send: (non_neg_integer(), ([integer()] -> [t()]) -> result)
+        when result: term(), send: (non_neg_integer(), ([integer()], [t()] -> [t()]) -> result)
   def reserve(%{collector: collector} = connection, 1, operands, send) do
     {id, token} = {:atomics.add_get(connection.ids, 1, 1) - 1, Token.new()}
     on_tables(fn -> Collector.track(collector, id, token) end)
 
-    send.(id, fn [bytes] = sizes ->
+    send.(id, fn [bytes] = sizes, replaced ->
       on_tables(fn -> Collector.weigh(collector, id, bytes) end)
-      Collector.charge(collector, sizes, operands, connection.timeout)
+      Collector.charge(collector, sizes, total_weight(replaced), operands, connection.timeout)
       [new(connection, id, token, bytes)]
     end)
   end
@@ -56,8 +57,8 @@ defmodule Tenport.Handles.Handle do
 
     on_tables(fn -> Collector.track_range(collector, first, most, token) end)
 
-    send_range(collector, first, send, fn sizes ->
-      Collector.charge(collector, sizes, operands, connection.timeout)
+    send_range(collector, first, send, fn sizes, replaced ->
+      Collector.charge(collector, sizes, total_weight(replaced), operands, connection.timeout)
       handles = Enum.with_index(sizes, &new(connection, first + &2, Token.new(), &1))
 
       on_tables(fn ->

@@ -25,17 +25,19 @@ defmodule Tenport.Handles.Results do
   def make_with(connection, most, send) do
     reserve(connection, most, 0, fn first, make ->
       {types, result} = send.(first)
-      {make.(types), result}
+      {make.(types, []), result}
     end)
   end
 
   @doc "As `Handle.reserve/4`. The function that `send` gets makes tensors from their types."
   @spec reserve(Connection.t(), non_neg_integer(), non_neg_integer(), send) :: result
         when result: term(),
-             send: (non_neg_integer(), ([type()] -> [Tenport.Tensor.t()]) -> result)
+             send: (non_neg_integer(), ([type()], [Handle.t()] -> [Tenport.Tensor.t()]) -> result)
   def reserve(connection, most, operands, send) do
     Handle.reserve(connection, most, operands, fn first, make ->
-      send.(first, fn types -> tensors(make.(Enum.map(types, &bytes/1)), types) end)
+      send.(first, fn types, replaced ->
+        tensors(make.(Enum.map(types, &bytes/1), replaced), types)
+      end)
     end)
   end
 

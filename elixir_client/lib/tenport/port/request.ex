@@ -42,6 +42,12 @@ defmodule Tenport.Port.Request do
     end)
   end
 
+  @doc "As `overlap/4`, but it gives the reply too."
+  @spec overlap_and_read(Connection.t(), list(), term(), (-> result)) :: {result, term()}
+        when result: term()
+  def overlap_and_read(connection, message, hold, work),
+    do: exchange(connection, message, hold, [], &{work.(), &1.(nil)})
+
   defp exchange(connection, message, hold, options, then) do
     deadline = deadline(options[:timeout] || connection.timeout)
     start = Telemetry.start(connection)

@@ -118,23 +118,14 @@ defmodule Tenport.Tracing.Jit do
       case Arguments.handles_at(arguments, jit.donate) do
         [] ->
           send_run(trace, call, arguments, hold, fn ->
-            Trace.result(trace, make.(types), arguments)
+            Trace.result(trace, make.(types, []), arguments)
           end)
 
         donated ->
-          scalars = consume(trace, call, donated, hold)
-          Trace.result(trace, ReadAhead.attach(make.(types), trace.read, scalars), arguments)
+          {tensors, scalars} = Donation.run(trace, call, donated, hold, &make.(types, &1))
+          Trace.result(trace, ReadAhead.attach(tensors, trace.read, scalars), arguments)
       end
     end)
-  end
-
-  defp consume(%{handle: %{connection: connection}} = trace, call, donated, hold) do
-    if connection.timeout == :infinity and ReadAhead.wanted?(trace.read) do
-      Donation.run_and_read(connection, call, donated, hold)
-    else
-      Donation.run(connection, call, donated, trace.pace, hold)
-      []
-    end
   end
 
   # A call waits if it may fail: on its values, or because none like it has been seen to work.

@@ -55,8 +55,8 @@ def _power_at_least(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def choose(kernel: Kernel, most: int) -> Tiling:
-    """`most` is how many threads a block may have: a power of two, and 256 at the least."""
+def _lanes(kernel: Kernel, threads: int) -> int:
+    """How many neighbours a thread can take at once, and leave work for so many threads."""
     rows, columns = kernel.rows, kernel.columns
     tensors = [operand for operand in kernel.operands if not operand.by_value]
     large = [o for o in tensors if o.size * 8 >= rows * columns] or tensors
@@ -64,9 +64,14 @@ def choose(kernel: Kernel, most: int) -> Tiling:
     # A store that took two instructions would write half of each sector at a time.
     stored = (kernel.operands[store.slot] for store in kernel.stores)
     lanes = min([lanes, *(16 // operand.dtype.size for operand in stored if operand in large)])
-    while lanes > 1 and rows * columns // lanes < _FULL // 16:
+    while lanes > 1 and rows * columns // lanes < threads:
         lanes //= 2
+    return lanes
 
+
+def choose(kernel: Kernel, most: int) -> Tiling:
+    """`most` is how many threads a block may have: a power of two, and 256 at the least."""
+    rows, columns, lanes = kernel.rows, kernel.columns, _lanes(kernel, _FULL // 16)
     if columns == 1:
         across = _across(kernel, lanes)
         lanes = lanes if across.stride == 1 else math.gcd(lanes, across.stride)
@@ -80,7 +85,7 @@ def choose(kernel: Kernel, most: int) -> Tiling:
         y = min(256 // x, _power_at_least(columns // 4))
         return Tiling(x, y, max(1, 128 // (x * y)) if x * y <= 32 else 1, lanes, 1, False)
 
-    overlaps = all(operand.size < rows * columns for operand in tensors)
+    overlaps = all(o.size < rows * columns for o in kernel.operands if not o.by_value)
     if rows >= _MANY_ROWS and columns <= (_SMALL_WINDOW if overlaps else _SHORT_ROW):
         lanes = math.gcd(lanes, rows)
         while lanes > 1 and (lanes * columns > 2 * _TOTALS or not _are_neighbours(kernel, lanes)):
@@ -95,6 +100,24 @@ def choose(kernel: Kernel, most: int) -> Tiling:
         y *= 2
     resident = -(-chunks // y) * lanes <= _RESIDENT
     return Tiling(1, y, 128 // y if y <= 32 else 1, 1, lanes, resident)
+
+
+def in_warps(kernel: Kernel, threads: int) -> Tiling | None:
+    """Blocks of one warp, for about so many threads in all. None if a row is too long for one."""
+    lanes = _lanes(kernel, threads)
+    if kernel.columns == 1:
+        return Tiling(32, 1, 1, lanes, 1, True)
+    lanes = 1 if kernel.run > 1 else math.gcd(lanes, kernel.columns)
+    least = _power_at_least(-(-kernel.columns // lanes // (_RESIDENT // lanes)))
+    if least > 32:
+        return None
+    y = min(32, _power_at_least(kernel.columns // lanes), threads // _power_at_least(kernel.rows))
+    y = max(y, least)
+    return (
+        Tiling(32 // y, y, 1, 1, 1, True)
+        if kernel.run > 1
+        else Tiling(1, y, 32 // y, 1, lanes, True)
+    )
 
 
 def _large_loads(kernel: Kernel) -> list[Expr]:

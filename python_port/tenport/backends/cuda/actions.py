@@ -1,10 +1,14 @@
 """A plan's steps, ready to be put on the stream. Each takes the words of a call."""
 
 import abc
+import functools
+import struct
 from collections.abc import Callable, Sequence
+from operator import add
 from typing import TYPE_CHECKING
 
 from tenport.backends.cuda.render import Source
+from tenport.backends.execution.planned import picker
 from tenport.compiler.plan import Place
 
 if TYPE_CHECKING:
@@ -62,13 +66,17 @@ class Generated:
         self.places, fixed = places, [*source.sizes, order]
         self.launch: Launch = context.launch(source, len(places) + len(fixed), stream)
         self.launch.values[len(places) :] = fixed
-
-    def bind(self, words: Words) -> None:
-        self.launch.values[: len(self.places)] = [words[w] + at for w, at in self.places]
+        self._read, self._offsets = picker([w for w, _ in places]), [at for _, at in places]
+        addresses = struct.Struct(f"{len(places)}Q")
+        self._set = functools.partial(addresses.pack_into, self.launch.values, 0)
 
     def __call__(self, words: Words) -> None:
-        self.bind(words)
+        self._set(*map(add, self._read(words), self._offsets))
         self.launch.start()
+
+    def update(self, words: Words, recording: "Recording", node: "Handle") -> None:
+        self._set(*map(add, self._read(words), self._offsets))
+        self.launch.update(recording, node)
 
 
 class Kernels(Launcher):

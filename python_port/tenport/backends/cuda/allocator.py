@@ -53,8 +53,10 @@ class Pool:
         """`enter` makes the GPU current."""
         self.budget, self._enter, self.live = budget, enter, 0
         self._stream = stream
-        # The epoch that lasts, if anything has been written in it, and that of the last long run.
+        # The epoch that lasts, if anything has been written in it, the one before, and that of the
+        # last long run.
         self.epoch: Epoch | None = None
+        self._ended: Epoch | None = None
         self._heavy: Epoch | None = None
         self._pool = cupy.get_default_memory_pool()
         # This also holds to the limit what CuPy's own routines take.
@@ -84,10 +86,10 @@ class Pool:
         if self.epoch:
             self.epoch.end = driver.Event().record(self._stream)
             self._heavy = self.epoch if is_heavy else self._heavy
-            self.epoch = None
+            self._ended, self.epoch = self.epoch, None
 
     def note_idle(self) -> None:
-        self.epoch = self._heavy = None
+        self.epoch = self._ended = self._heavy = None
 
     def is_busy(self) -> bool:
         """Whether a long run is under way. Any thread may ask."""
@@ -97,10 +99,10 @@ class Pool:
         """The epoch, or else all work so far, if a long run is keeping it from its end."""
         if not self.is_busy():
             return None
-        epoch = epoch or self.epoch or self.begin_epoch()
+        epoch = epoch or self.epoch or self._ended
         if epoch is self.epoch:
             self.end_epoch()
-        return None if epoch.is_done() else epoch
+        return epoch if epoch and not epoch.is_done() else None
 
     def note_idle_block(self, size: int) -> None:
         if size >= self._large_bytes:

@@ -1,5 +1,6 @@
 """The CUDA device. Its data is a pointer from CuPy's pool."""
 
+import functools
 import math
 from collections.abc import Iterator
 from ctypes import addressof
@@ -9,7 +10,7 @@ from tenport import limits
 from tenport.backends.base import Completion, Executable
 from tenport.backends.budget import Budget
 from tenport.backends.codegen import tiling
-from tenport.backends.cuda import driver, elimination, exchange, masks, providers
+from tenport.backends.cuda import driver, elimination, exchange, masks, providers, single_launch
 from tenport.backends.cuda.allocator import Block
 from tenport.backends.cuda.choice import Chooser
 from tenport.backends.cuda.context import Context
@@ -19,7 +20,7 @@ from tenport.backends.cuda.routines import array_at
 from tenport.backends.cuda.workbench import Workbench
 from tenport.backends.providers import Declined, Providers
 from tenport.compiler.passes import make_plan
-from tenport.compiler.plan import Kernel, Target, all_steps
+from tenport.compiler.plan import Kernel, Plan, Target, all_steps
 from tenport.compiler.rewrites import backward_in_bf16
 from tenport.compiler.rewrites.projections import join_gradients
 from tenport.dtypes import DType, of_numpy
@@ -86,14 +87,20 @@ class CudaBackend:
         graph = everywhere(elimination.for_small_systems)(graph)
         while True:
             plan = make_plan(graph, self._target, donated)
+            if source := single_launch.source_of(plan, self._render):
+                apart = functools.partial(self._step_by_step, graph, plan)
+                return single_launch.SingleLaunch(self._context, graph, plan, source, apart)
             try:
                 self._chooser.prepare(all_steps(plan.steps))
-                provide = self._chooser.provide
-                return CudaExecutable(self._context, graph, plan, self._render, provide)
+                return self._step_by_step(graph, plan)
             except Declined:
                 continue
             finally:
                 self._bench.clear()
+
+    def _step_by_step(self, graph: Graph, plan: Plan) -> Executable:
+        self._context.enter()
+        return CudaExecutable(self._context, graph, plan, self._render, self._chooser.provide)
 
     def _render(self, kernel: Kernel) -> Source:
         return self._sources.fetch(kernel, lambda: render(kernel))

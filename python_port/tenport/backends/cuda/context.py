@@ -61,6 +61,8 @@ class Context:
         self.machine = repr((card, driver.call(api.cuDriverGetVersion), nvrtc.getVersion()))
         # How many runs have started that would upset a timing.
         self.heavy_runs = 0
+        # The order in which the last large kernel that ran alone took its blocks.
+        self.direction = 0
         self._stream = cupy.cuda.Stream(non_blocking=True)
         _streams.append(self._stream)
         self._copies = cupy.cuda.Stream(non_blocking=True)
@@ -100,9 +102,9 @@ class Context:
             driver.call(api.cuCtxSynchronize)
 
     def copy(self, target: int, source: int, size: int, stream: driver.Handle = None) -> None:
-        driver.call(
-            api.cuMemcpyAsync, target, source, size, self.stream if stream is None else stream
-        )
+        stream = self.stream if stream is None else stream
+        if status := api.cuMemcpyAsync(target, source, size, stream)[0]:
+            driver.check("cuMemcpyAsync", status)
 
     def read_flag(self, address: int) -> bool:
         self.copy(ctypes.addressof(self._flag), address, 1)

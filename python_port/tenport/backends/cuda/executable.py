@@ -27,6 +27,7 @@ from tenport.backends.execution.planned import (
     Binding,
     Faults,
     multiplications,
+    picker,
     report,
     result_bytes,
 )
@@ -51,7 +52,7 @@ if TYPE_CHECKING:
     from tenport.backends.cuda.context import Context
 
 # In multiplications, on a large GPU: some tens of microseconds, and some tens of milliseconds.
-_HEAVY_WORK, _LONG_WORK = 1 << 31, 1 << 40
+HEAVY_WORK, LONG_WORK = 1 << 31, 1 << 40
 # The largest tensor that is copied to spare a direct launch, and to spare a new recording.
 _STAGED_FOR_LIBRARY, _STAGED_FOR_REGION = 16 << 20, 64 << 20
 # The host hears of checks ahead of this much work, which takes about ten microseconds.
@@ -87,13 +88,18 @@ class CudaExecutable:
         self.result_bytes, self.arena_bytes = result_bytes(plan), plan.arena_bytes
         self._context, self._plan = context, plan
         self._binding, self._faults = Binding(graph, plan), Faults(plan)
-        self._sizes = [node.nbytes for node in plan.fresh]
+        self._results, constants = picker(plan.results), self._binding.constants
+        # A run's memory and words past its inputs', as far as they are the same for every run.
+        unknown = len(plan.scalars) + len(plan.fresh)
+        self._other_memory = [*constants, *[None] * unknown]
+        self._other_words = [*map(_address, constants), *[_UNSET] * unknown, 0, 0]
+        self._scalar_words = slice(len(plan.tensors), len(plan.tensors) + len(plan.scalars))
         steps = [*all_steps(plan.steps), *plan.undo.values()]
         regions = [step for step in steps if isinstance(step, RegionStep)]
         self._may_stop = any(not step.node.attrs.get("ends", True) for step in regions)
         self._checks = Checks(context, self._faults, self._may_stop)
         self._has_regions, work = bool(regions), multiplications(plan)
-        self._is_heavy, self._is_long = work > _HEAVY_WORK, work > _LONG_WORK and not regions
+        self._is_heavy, self._is_long = work > HEAVY_WORK, work > LONG_WORK and not regions
         self._overwrites = bool(plan.undo) or plan.commit < len(plan.steps)
 
         # Kernels compile on other threads while the providers are built.
@@ -133,7 +139,7 @@ class CudaExecutable:
         self._cuts = self._cuts_of(plan)
         # The size of each result by its word: those that are allocated first, and those that wait
         # until `_halfway` steps have started.
-        self._early = dict(enumerate(self._sizes, plan.arena_word - len(self._sizes)))
+        self._early = dict(enumerate((x.nbytes for x in plan.fresh), self._scalar_words.stop))
         self._halfway, late = self._late_results(plan)
         self._late = {word: self._early.pop(word) for word in late}
         self._unrecorded: Program = []
@@ -160,11 +166,10 @@ class CudaExecutable:
         def action_of(step: Step) -> Action:
             if isinstance(step, RegionStep):
                 bodies = [self._actions_of(inner, sources, provided) for inner in step.bodies]
-                sites = (1 + len(self._faults.messages)) * (step.is_loop and can_fail(step.node))
-                record = Place(plan.arena_word + 1, -Faults.BYTES * bool(sites))
-                return Region(
-                    context, body.places[step.flag], bodies, record, sites * self._checks.is_needed
-                )
+                watches = step.is_loop and can_fail(step.node) and self._checks.is_needed
+                sites = (1 + len(self._faults.messages)) * watches
+                record = Place(plan.arena_word + 1, -Faults.BYTES * watches)
+                return Region(context, body.places[step.flag], bodies, record, sites)
             places = self._places(step, body)
             if isinstance(step, KernelStep):
                 return Generated(context, sources[step], places, orders.get(step, 0))
@@ -253,7 +258,7 @@ class CudaExecutable:
                 record.release()
             raise
         self._is_warm = True
-        results = [memory[word] for word in self._plan.results]
+        results = [*self._results(memory)]
         context.pool.rewritten(results)
         if self._is_heavy:
             context.pool.end_epoch(is_heavy=True)
@@ -264,9 +269,10 @@ class CudaExecutable:
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[list[Any], Words]:
         """The last two words, for the arena and the fault record, are left to be filled in."""
-        tensors, scalars = self._binding.tensors(arguments), self._binding.scalars(arguments)
-        memory = [*tensors, *scalars, *self._sizes]
-        words = [*map(_address, tensors), *scalars, *[_UNSET] * len(self._sizes), 0, 0]
+        inputs = self._binding.inputs(arguments)
+        memory, words = [*inputs, *self._other_memory], [*map(_address, inputs), *self._other_words]
+        if self._plan.scalars:
+            words[self._scalar_words] = self._binding.scalars(arguments)
         self._allocate(self._early, memory, words)
         return memory, words
 
@@ -289,7 +295,7 @@ class CudaExecutable:
 
     def _program_for(self, words: Words) -> tuple[Program, Words]:
         """Does all that can fail for want of memory, before any step has started."""
-        if self._is_recorded:
+        if self._bytes and self._is_recorded:
             self._motion.note(words)
             if self._motion.moving is not self._moving:
                 self._stage(self._motion.moving)

@@ -6,6 +6,7 @@ their addresses are baked in. While such a tensor keeps moving, it is copied to 
 is small, and otherwise its library call is launched directly. Once it rests, it is baked in again.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tenport.backends.cuda.actions import Action, Generated, Library, Region, Words, capture
 from tenport.backends.cuda.render import Source
 from tenport.backends.execution import interrupt
+from tenport.backends.execution.planned import picker
 from tenport.compiler.plan import Place
 
 if TYPE_CHECKING:
@@ -47,29 +49,36 @@ class Replay:
     """A recorded run of actions."""
 
     def __init__(self, context: "Context", actions: Sequence[Action], words: Words) -> None:
-        # For each kernel: its node, and how to read the words that it has been given.
-        self._kernels: list[tuple[Generated, Any, Callable[[Words], object]]] = []
-        used = {-1}
+        # Each kernel, with its node and the words that it takes.
+        self._kernels: list[tuple[Generated, Any, set[int]]] = []
 
         def work(recording: "Recording") -> None:
             for action in actions:
                 capture(action, recording, words)
                 if isinstance(action, Generated):
-                    used.update(own := {place.word for place in action.places})
-                    self._kernels.append((action, recording.last_node(), operator.itemgetter(*own)))
+                    own = {place.word for place in action.places}
+                    self._kernels.append((action, recording.last_node(), own))
 
         self._recording = context.record(work)
-        self._words, self._read = words.copy(), operator.itemgetter(*used)
+        self._used = list({word for _, _, own in self._kernels for word in own})
+        self._read = picker(self._used)
         self._given = self._read(words)
+        # Which of the used words changed last time, and their kernels. It is mostly the same ones.
+        self._changed: list[bool] = []
+        self._stale = self._kernels
 
     def __call__(self, words: Words) -> None:
         if (values := self._read(words)) != self._given:
-            for action, node, read in self._kernels:
-                if read(words) != read(self._words):
-                    action.bind(words)
-                    action.launch.update(self._recording, node)
-            self._words, self._given = words.copy(), values
+            if (changed := [*map(operator.ne, values, self._given)]) != self._changed:
+                self._changed, self._stale = changed, self._users(changed)
+            for action, node, _ in self._stale:
+                action.update(words, self._recording, node)
+            self._given = values
         self._recording.replay()
+
+    def _users(self, changed: list[bool]) -> list[tuple[Generated, Any, set[int]]]:
+        moved = {*itertools.compress(self._used, changed)}
+        return [kernel for kernel in self._kernels if not moved.isdisjoint(kernel[2])]
 
 
 class Recorder:

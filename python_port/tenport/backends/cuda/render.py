@@ -1,7 +1,7 @@
 """A kernel as CUDA C++.
 
 Its parameters are the operands, then the fault record if it has checks, the number of rows, and
-whether it may run beside the kernels ahead of it. Because the rows are a parameter, one
+its order, as in prelude.cuh. Because the rows are a parameter, one
 compiled kernel serves many batch sizes.
 """
 
@@ -150,15 +150,20 @@ class Writer(KernelWriter):
         wide = max(kernel.rows * kernel.columns, *reach, *(o.size for o in kernel.operands)) >> 31
         return f"typedef {'u64' if wide else 'u32'} index;"
 
-    def text(self) -> str:
-        parameters = self.parameters() + ["s64* faults"] * bool(self._kernel.checks)
-        parameters += ["index rows", "bool independent"]
+    def own_parameters(self) -> list[str]:
+        return [*self.parameters(), *["s64* faults"] * bool(self._kernel.checks), "index rows"]
+
+    def body(self) -> str:
         shared = [f"__shared__ __align__(16) u8 shared[{self._shared_size}];"]
-        body = "\n  ".join(shared * bool(self._shared_size) + self._lines)
+        return "\n  ".join(shared * bool(self._shared_size) + self._lines)
+
+    def text(self) -> str:
         return (
             f"{self.index_type()}\n"
             f'extern "C" __global__ void __launch_bounds__({self._tiling.threads})\n'
-            f"kernel({', '.join(parameters)}) {{\n"
-            f"  const index block = blockIdx.x, thread = threadIdx.x;\n"
-            f"  await_predecessor(independent);\n  {body}\n  finish_in_order(independent);\n}}\n"
+            f"kernel({', '.join(self.own_parameters())}, u32 order) {{\n"
+            "  const u32 turn = order == BACKWARD ? gridDim.x - 1 - blockIdx.x : blockIdx.x;\n"
+            "  const index block = opaque(turn), thread = threadIdx.x;\n"
+            f"  await_predecessor(order == INDEPENDENT);\n  {self.body()}\n"
+            "  finish_in_order(order == INDEPENDENT);\n}\n"
         )

@@ -1,7 +1,8 @@
 """The part of running a plan that is the same on every device."""
 
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,13 @@ from tenport.graph import Graph, describe
 _MULTIPLIES_A_BYTE = 8
 
 
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """As `itemgetter`, but it gives a sequence however few the positions are."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
 class Binding:
     """Finds a plan's tensors and scalars among the arguments of a call."""
 
@@ -23,15 +31,16 @@ class Binding:
         literals = [node for node in plan.scalars if node.op == "literal"]
         self._literals = [node.attrs["value"] for node in literals]
         position = {node: i for i, node in enumerate((*graph.inputs, *literals))}
-        self._tensors = [position[node] for node in plan.tensors if node.op == "input"]
-        self._constants = [node.attrs["data"] for node in plan.tensors if node.op == "constant"]
+        # The plan's tensors are its inputs, and then its constants.
+        self.inputs = picker([position[node] for node in plan.tensors if node.op == "input"])
+        self.constants = [node.attrs["data"] for node in plan.tensors if node.op == "constant"]
         self._scalars = [
             (position[node.inputs[0] if node.inputs else node], node.dtype) for node in plan.scalars
         ]
         self._last: tuple[list[Any], list[int]] = ([], [])
 
     def tensors(self, arguments: Sequence[Any]) -> list[Any]:
-        return [arguments[i] for i in self._tensors] + self._constants
+        return [*self.inputs(arguments), *self.constants]
 
     def scalars(self, arguments: Sequence[Any]) -> list[int]:
         """The bits of each number, as the kernel's register holds it."""

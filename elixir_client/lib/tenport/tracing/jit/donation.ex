@@ -5,23 +5,50 @@ defmodule Tenport.Tracing.Jit.Donation do
 
   alias Tenport.Error
   alias Tenport.Handles.Handle
-  alias Tenport.Port.{Connection, Request}
+  alias Tenport.Port.Request
+  alias Tenport.Tracing.Jit.{ReadAhead, Trace}
 
   # A call that took no more than this share of the timeout is trusted to end in twice as long.
   @quick 0.25
 
   @doc """
-  `call` is the arguments of a `run`. `pace` holds the microseconds that the last call took, or 0.
+  `call` is the arguments of a `run`, and `make` makes its results from the handles that they are
+  about to replace. Gives those results, and the scalars that came with the reply.
 
   A caller that timed out during a write in place would have neither the old values nor the new, so
   it waits for the end of one. To keep to a timeout, the server writes in place only for a quick
   function that begins in good time. Any other call works on copies, if there is room for them.
   """
-  @spec run(Connection.t(), list(), [Handle.t(), ...], :atomics.atomics_ref(), term()) :: :ok
-  def run(%{timeout: :infinity} = connection, call, donated, _pace, hold),
-    do: give_up(donated, Request.call(connection, ["consume" | call] ++ [true], hold))
+  @spec run(Trace.t(), list(), [Handle.t(), ...], term(), ([Handle.t()] -> results)) ::
+          {results, list()}
+        when results: term()
+  def run(
+        %{handle: %{connection: %{timeout: :infinity} = connection}} = trace,
+        call,
+        donated,
+        hold,
+        make
+      ) do
+    ask = &Request.overlap_and_read(connection, &1, hold, fn -> make.(donated) end)
 
-  def run(%{timeout: timeout} = connection, call, donated, pace, hold) do
+    if ReadAhead.wanted?(trace.read) do
+      {results, [spared, scalars]} = ask.(["consume_and_read" | call])
+      give_up(donated, spared)
+      {results, scalars}
+    else
+      {results, spared} = ask.(["consume" | call] ++ [true])
+      give_up(donated, spared)
+      {results, []}
+    end
+  end
+
+  def run(%{handle: %{connection: connection}, pace: pace}, call, donated, hold, make) do
+    in_time(connection, call, donated, pace, hold)
+    {make.([]), []}
+  end
+
+  # `pace` holds the microseconds that the last call took, or 0.
+  defp in_time(%{timeout: timeout} = connection, call, donated, pace, hold) do
     deadline = now() + 1000 * timeout
     left = fn -> max(div(deadline - now(), 1000), 0) end
     ask = &Request.call(connection, [&1 | call] ++ [&2], hold, timeout: left.())
@@ -32,17 +59,13 @@ defmodule Tenport.Tracing.Jit.Donation do
 
     with nil <- if(quick?, do: in_place(ask, latest, donated)),
          :no_room <- on_copies(connection, ask, donated),
-         do: run(%{connection | timeout: :infinity}, call, donated, pace, hold)
+         do:
+           give_up(
+             donated,
+             Request.call(%{connection | timeout: :infinity}, ["consume" | call] ++ [true], hold)
+           )
 
     :atomics.put(pace, 1, now() - start + 1)
-  end
-
-  @doc "As `run/5` with no timeout. Gives the scalars that came with the reply."
-  @spec run_and_read(Connection.t(), list(), [Handle.t(), ...], term()) :: list()
-  def run_and_read(connection, call, donated, hold) do
-    [spared, scalars] = Request.call(connection, ["consume_and_read" | call], hold)
-    give_up(donated, spared)
-    scalars
   end
 
   defp in_place(ask, latest, donated) do
