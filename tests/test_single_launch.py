@@ -74,6 +74,25 @@ def test_numbers_and_checks_reach_their_own_steps(client):
         assert_close(client.read(function(*tensors, scale, shift)[0]), want)
 
 
+@pytest.mark.parametrize("dtype", ["u8", "bf16", "s32", "s64"])
+def test_a_scalar_reads_the_same_whatever_has_run_since(client, dtype):
+    def body(x):
+        columns = client.op("reduce_max", x, axes=[0])
+        return [client.op("reduce_min", client.op("add", columns, i)) for i in range(6)]
+
+    arrays = [typed(noise(9, 11, seed=seed, low=0, high=50).round(), dtype) for seed in range(3)]
+    wanted = [[int(x.max(0).min()) + i for i in range(6)] for x in arrays]
+    given = upload(client, arrays)
+    function = client.compile(body, given[0])
+    first = function(given[0])
+    assert [client.read(x) for x in first] == wanted[0]
+    second, third = function(given[1]), function(given[2])
+    assert [[client.read(x) for x in own] for own in (first, second, third)] == wanted
+    double = client.compile(lambda x: [client.op("add", x, x)], first[0], donated=[0])
+    (doubled,) = double(function(given[0])[0])
+    assert client.read(doubled) == 2 * wanted[0][0]
+
+
 def test_a_large_kernel_is_right_in_both_directions(client):
     x = noise(2051, 1027)
     given, wide = client.tensor(x), typed(x, "f64")

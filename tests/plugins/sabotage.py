@@ -16,7 +16,7 @@ __all__ = ["install", "arm", "disarm", "chill", "held"]  # noqa: RUF022
 PLACES = {
     "cpu": ["cpu.allocator.Heap.arena", "cpu.jit.Jit.load"],
     "cuda": [
-        "cuda.allocator.Pool._take",
+        "cuda.allocator.Pool.take",
         "cuda.driver.Recording.__init__",
         "cuda.context.Context.module",
         "cuda.workbench.Workbench._allocate",

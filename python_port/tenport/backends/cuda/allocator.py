@@ -1,5 +1,6 @@
 """Device memory, from CuPy's pool, and when each block of it was last written."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +11,7 @@ import cupy
 
 from tenport.backends.budget import Budget, out_of_memory
 from tenport.backends.cuda import driver
+from tenport.backends.cuda.echo import Echo
 
 _IDLE_BYTES = 128 << 20
 _WORKSPACE_BYTES = 32 << 20
@@ -49,10 +51,12 @@ class Block:
 
 
 class Pool:
-    def __init__(self, budget: Budget, stream: driver.Handle, enter: Callable[[], None]) -> None:
+    def __init__(
+        self, budget: Budget, stream: driver.Handle, enter: Callable[[], None], echo: Echo
+    ) -> None:
         """`enter` makes the GPU current."""
         self.budget, self._enter, self.live = budget, enter, 0
-        self._stream = stream
+        self._stream, self.echo = stream, echo
         # The epoch that lasts, if anything has been written in it, the one before, and that of the
         # last long run.
         self.epoch: Epoch | None = None
@@ -72,13 +76,22 @@ class Pool:
         budget.allocators.append(self)
 
     def allocate(self, size: int) -> Block:
-        return Block(self, self._take(size), size)
+        block = Block(self, self.take(size), size)
+        self._follow_growth()
+        return block
+
+    def blocks(self, taken: Iterable[Any], sizes: Iterable[int]) -> list[Block]:
+        """Counts memory from `take`. This cannot fail, so it may come after a kernel's launch."""
+        blocks = [*map(Block, itertools.repeat(self), taken, sizes)]
+        self._follow_growth()
+        return blocks
 
     def begin_epoch(self) -> Epoch:
         self.epoch = Epoch()
         return self.epoch
 
     def rewritten(self, blocks: Iterable[Any]) -> None:
+        self.echo.blocks = ()
         for block in blocks:
             block.epoch = self.epoch or self.begin_epoch()
 
@@ -108,7 +121,7 @@ class Pool:
         if size >= self._large_bytes:
             self._large_idle = max(self._large_idle, size)
 
-    def _take(self, size: int) -> Any:
+    def take(self, size: int) -> Any:
         if self._large_idle > 2 * size:
             # A small piece of it would keep the whole, and so much of the limit, in use.
             self._large_idle = 0
@@ -116,28 +129,30 @@ class Pool:
         try:
             if not self._is_pooled:
                 return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
-            memory = self._pool.malloc(size)
+            return self._pool.malloc(size)
         except cupy.cuda.memory.OutOfMemoryError:
             free, total = cupy.cuda.Device().mem_info
             if limit := self._pool.get_limit():
                 free, total = min(free, limit - self._pool.used_bytes()), min(total, limit)
             raise out_of_memory(size, free, f"the GPU's {total}") from None
+
+    def _follow_growth(self) -> None:
         if self._pool.total_bytes() > self._total:
             # No idle block was large enough. With sizes that keep growing, none ever will be.
-            used = self.live + self._arena_bytes + size
+            used = self.live + self._arena_bytes
             idle = self._pool.total_bytes() - used
             if idle - self._idle_after_release > max(_IDLE_BYTES, used):
                 self._pool.free_all_blocks()
                 self._idle_after_release = self._pool.total_bytes() - used
             self._total = self._pool.total_bytes()
-        return memory
 
     def arena(self, size: int) -> int:
         """One arena serves every plan, since the stream runs one at a time."""
         if size > self._arena_bytes:
             self.note_idle_block(self._arena_bytes)
             self._arena, self._arena_bytes = None, 0
-            self._arena, self._arena_bytes = self._take(size), size
+            self._arena, self._arena_bytes = self.take(size), size
+            self._follow_growth()
         return self._arena.ptr if self._arena else 0
 
     @contextmanager

@@ -87,9 +87,9 @@ class CudaBackend:
         graph = everywhere(elimination.for_small_systems)(graph)
         while True:
             plan = make_plan(graph, self._target, donated)
-            if source := single_launch.source_of(plan, self._render):
+            if sources := single_launch.sources_of(graph, plan, self._render):
                 apart = functools.partial(self._step_by_step, graph, plan)
-                return single_launch.SingleLaunch(self._context, graph, plan, source, apart)
+                return single_launch.SingleLaunch(self._context, graph, plan, sources, apart)
             try:
                 self._chooser.prepare(all_steps(plan.steps))
                 return self._step_by_step(graph, plan)
@@ -134,6 +134,10 @@ class CudaBackend:
         """Data from before the latest long run is read on a stream of its own, past that run."""
         context = self._context
         context.enter()
+        if (echoed := context.pool.echo.find(data, size)) is not None:
+            context.synchronize()
+            yield echoed
+            return
         is_past = data.epoch is not context.pool.epoch
         stream = context.copy_stream if is_past else context.stream
         if is_past:

@@ -17,6 +17,7 @@ from tenport.backends.budget import Budget
 from tenport.backends.codegen.disk_cache import DiskCache
 from tenport.backends.cuda import driver, support
 from tenport.backends.cuda.allocator import Pool
+from tenport.backends.cuda.echo import SLOT_BYTES, SLOTS, Echo
 from tenport.backends.cuda.render import Source, template
 from tenport.lru import Lru
 
@@ -61,13 +62,13 @@ class Context:
         self.machine = repr((card, driver.call(api.cuDriverGetVersion), nvrtc.getVersion()))
         # How many runs have started that would upset a timing.
         self.heavy_runs = 0
-        # The order in which the last large kernel that ran alone took its blocks.
-        self.direction = 0
+        # Whether the last large kernel that ran alone took its rows from the last to the first.
+        self.went_backward = False
         self._stream = cupy.cuda.Stream(non_blocking=True)
         _streams.append(self._stream)
         self._copies = cupy.cuda.Stream(non_blocking=True)
         self.stream, self.copy_stream = (api.CUstream(s.ptr) for s in (self._stream, self._copies))
-        self.pool = Pool(budget, self.stream, self.enter)
+        self.pool = Pool(budget, self.stream, self.enter, Echo(self.pinned(SLOTS * SLOT_BYTES)))
         self._modules: Lru[driver.Module] = Lru(1024)
         self._compiling: dict[str, Future[bytes]] = {}
         self._lock = threading.Lock()

@@ -6,9 +6,11 @@ Launching a kernel takes the host longer than such work takes one multiprocessor
 from collections.abc import Sequence
 
 from tenport.backends.codegen import tiling
+from tenport.backends.cuda.echo import SLOT_BYTES
 from tenport.backends.cuda.render import Source, Writer
 from tenport.compiler import expr as E
 from tenport.compiler.plan import Kernel
+from tenport.dtypes import DType
 
 _WARPS = 32
 _MOST_KERNELS, _MOST_OPERANDS = 8, 128
@@ -17,8 +19,11 @@ _MOST_KERNELS, _MOST_OPERANDS = 8, 128
 _OPERATIONS, _TURNS = 1 << 19, 4
 
 
-def render(kernels: Sequence[Kernel]) -> Source | None:
-    """Its addresses are those of each kernel in turn. None if the kernels are better apart."""
+def render(kernels: Sequence[Kernel], echoed: Sequence[DType] = ()) -> Source | None:
+    """None if the kernels are better apart.
+
+    Its addresses are those of each kernel in turn, of the scalars that it echoes, and of the echo.
+    """
     count, operands = len(kernels), [o for kernel in kernels for o in kernel.operands]
     if (
         count > _MOST_KERNELS
@@ -49,6 +54,11 @@ def render(kernels: Sequence[Kernel]) -> Source | None:
         )
     if sum(-(-n // _WARPS) for n in warps) > count * _TURNS:
         return None
+    if echoed:
+        types = [f"u{dtype.bits}" for dtype in echoed]
+        addresses += [*(f"const {t}* scalar{i}" for i, t in enumerate(types)), "u8* echo"]
+        copies = (f"*({t}*)(echo + {i * SLOT_BYTES}) = *scalar{i};" for i, t in enumerate(types))
+        calls.append(f"  if (threadIdx.x == 0) {{ {' '.join(copies)} }}\n")
     parameters = ", ".join([*addresses, *(f"u32 rows{i}, u32 warps{i}" for i in range(count))])
     text = (
         f'{"".join(functions)}extern "C" __global__ void __launch_bounds__({32 * _WARPS})\n'

@@ -6,7 +6,7 @@ from tenport.compiler.plan import Body, Step
 from tenport.graph import Node
 
 # As in prelude.cuh. A settled kernel must wait, but not for its second input.
-INDEPENDENT, SETTLED, BACKWARD = 1, 256, 512
+INDEPENDENT, SETTLED = 1, 256
 _MOST_BESIDE = 48
 
 _Extents = list[tuple[int, int, int]]

@@ -20,8 +20,7 @@ template <class T, int N> struct alignas(sizeof(T) * N) Lanes { T at[N]; };
 // A kernel may be started before the one ahead of it has ended, and touches no memory until then.
 // One that is independent goes ahead, and waits only at its end, so that kernels still end in order.
 // One that is settled may read its second operand meanwhile. To the others, that is `false`.
-// So is BACKWARD, with which a generated kernel takes its blocks from the last to the first.
-constexpr u32 INDEPENDENT = 1, SETTLED = 256, BACKWARD = 512;
+constexpr u32 INDEPENDENT = 1, SETTLED = 256;
 INLINE void await_predecessor(bool independent) {
 #if __CUDA_ARCH__ >= 900
   if (!independent) asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -1,7 +1,7 @@
 """A kernel as CUDA C++.
 
 Its parameters are the operands, then the fault record if it has checks, the number of rows, and
-its order, as in prelude.cuh. Because the rows are a parameter, one
+whether it may run beside the kernels ahead of it. Because the rows are a parameter, one
 compiled kernel serves many batch sizes.
 """
 
@@ -46,11 +46,12 @@ def _text_of(file: str) -> str:
     return resources.files(__package__).joinpath(file).read_text()
 
 
-def render(kernel: Kernel) -> Source:
+def render(kernel: Kernel, backward: bool = False) -> Source:
+    """If `backward`, it takes its rows from the last to the first."""
     tiling = choose(kernel, 1024)
     writer = Writer(kernel, tiling, [])
     blocks = writer.write()
-    return Source(writer.text(), blocks, tiling.threads, (kernel.rows,))
+    return Source(writer.text(backward), blocks, tiling.threads, (kernel.rows,))
 
 
 class Writer(KernelWriter):
@@ -157,13 +158,13 @@ class Writer(KernelWriter):
         shared = [f"__shared__ __align__(16) u8 shared[{self._shared_size}];"]
         return "\n  ".join(shared * bool(self._shared_size) + self._lines)
 
-    def text(self) -> str:
+    def text(self, backward: bool) -> str:
+        block = "opaque(gridDim.x - 1 - blockIdx.x)" if backward else "blockIdx.x"
         return (
             f"{self.index_type()}\n"
             f'extern "C" __global__ void __launch_bounds__({self._tiling.threads})\n'
-            f"kernel({', '.join(self.own_parameters())}, u32 order) {{\n"
-            "  const u32 turn = order == BACKWARD ? gridDim.x - 1 - blockIdx.x : blockIdx.x;\n"
-            "  const index block = opaque(turn), thread = threadIdx.x;\n"
-            f"  await_predecessor(order == INDEPENDENT);\n  {self.body()}\n"
-            "  finish_in_order(order == INDEPENDENT);\n}\n"
+            f"kernel({', '.join(self.own_parameters())}, bool independent) {{\n"
+            f"  const index block = {block}, thread = threadIdx.x;\n"
+            f"  await_predecessor(independent);\n  {self.body()}\n"
+            "  finish_in_order(independent);\n}\n"
         )
