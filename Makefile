@@ -72,7 +72,7 @@ test-nx: setup $(if $(SUITE),.venv/base.installed,.venv/bench.installed .venv/ex
 # racecheck crashes in cuBLASLt's if it is told to skip them, so its reports of those are passed over.
 SANITIZER = TENPORT_CUDA_POOL=off compute-sanitizer --target-processes all
 SANITIZED = "$(TENPORT_PYTHON)" -m pytest -q -n 4 -k "cuda and not billion" \
-	$(patsubst %,tests/test_%.py,tensor_cores gguf language_ops quantized compiler)
+	$(patsubst %,tests/test_%.py,tensor_cores gguf language_ops quantized compiler single_launch)
 sanitize: .venv/dev.installed
 	$(SANITIZER) --tool memcheck --error-exitcode 1 --kernel-name kne=kernel $(SANITIZED)
 	mkdir -p build

@@ -218,7 +218,7 @@ def test_out_of_memory_anywhere_is_undone(device, earlier, index):
 
 
 def test_the_head_of_a_heavy_plan_is_launched_first(device, monkeypatch):
-    for name, value in (("_HEAVY_WORK", 0), ("_MANY_STEPS", 6), ("_HEAD", 2)):
+    for name, value in (("HEAVY_WORK", 0), ("_MANY_STEPS", 6), ("_HEAD", 2)):
         monkeypatch.setattr(executable, name, value)
     function, stream = build(device, layers, [square(), square(), number(True)]), device.stream
     x, w = (device.upload(noise(N, N, seed=i)) for i in range(2))

@@ -99,6 +99,15 @@ defmodule Tenport.MemoryTest do
     assert peak < 12 * 16_000_000
   end
 
+  test "a loop that donates a large state keeps few of its other results", %{server: server} do
+    step = Tenport.jit(&{Tensor.add(&1, 1), Tensor.slice(&1, [0], [4_000_000])}, donate: [0])
+    start = Tensor.zeros([20_000_000], server: server)
+    state = Enum.reduce(1..40, start, fn _, state -> elem(step.(state), 0) end)
+    assert {:ok, %{peak_bytes: peak}} = Tenport.memory(server: server)
+    assert peak < 2 * 80_000_000 + 12 * 16_000_000
+    assert Tensor.item(Tensor.reduce_min(state)) == 40.0
+  end
+
   test "a result that comes too late is freed", %{server: server} do
     x = Tensor.ones([2], server: server)
 

@@ -26,6 +26,8 @@ defmodule Tenport.Port.Spinner do
   # A rest spreads the turn's cost over so many calls that each loses this much, up to the longest.
   @loss 4
   @longest_rest 4096
+  # In reductions.
+  @time_slice 4000
 
   @spec new(non_neg_integer()) :: t()
   def new(limit) do
@@ -57,7 +59,8 @@ defmodule Tenport.Port.Spinner do
   @doc "Lets any process that has work run. Gives the turn, or nil once it is over."
   @spec spin(t(), turn()) :: turn() | nil
   def spin(spinner, turn) do
-    :erlang.yield()
+    # A busy scheduler looks at its ports only every so many reductions, which a yield hardly uses.
+    :erlang.bump_reductions(@time_slice)
     now = now()
     if now - turn < spinner.limit, do: turn, else: stop(spinner, turn, now)
   end
