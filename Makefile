@@ -69,14 +69,18 @@ test-nx: setup $(if $(SUITE),.venv/base.installed,.venv/bench.installed .venv/ex
 		MODELS="$(CURDIR)/build/models" mix test
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. Our kernels are all named `kernel`.
-# racecheck crashes in cuBLASLt's if it is told to skip them, so its reports of those are passed over.
+# racecheck crashes if it is told to skip the libraries', so its reports of those are passed over.
 SANITIZER = TENPORT_CUDA_POOL=off compute-sanitizer --target-processes all
-SANITIZED = "$(TENPORT_PYTHON)" -m pytest -q -n 4 -k "cuda and not billion" \
-	$(patsubst %,tests/test_%.py,tensor_cores gguf language_ops quantized compiler single_launch)
+SANITIZED = "$(TENPORT_PYTHON)" -m pytest -q -n 8 -k "cuda and not billion" \
+	$(patsubst %,tests/test_%.py,tensor_cores gguf language_ops quantized compiler) \
+	tests/test_single_launch.py tests/test_row_kernels.py \
+	tests/test_linalg.py::test_systems_that_need_pivoting \
+	tests/test_numerics.py::test_long_sorts_running_sums_and_scatters
 sanitize: .venv/dev.installed
 	$(SANITIZER) --tool memcheck --error-exitcode 1 --kernel-name kne=kernel $(SANITIZED)
 	mkdir -p build
-	$(SANITIZER) --tool racecheck --print-limit 0 --log-file build/racecheck.log $(SANITIZED)
+	$(SANITIZER) --tool racecheck --print-limit 0 --log-file build/racecheck.log $(SANITIZED) \
+		--own-kernels
 	! grep "at kernel+" build/racecheck.log
 
 test-models: setup .venv/dev.installed .venv/examples.installed

@@ -1,6 +1,7 @@
 """Every test that takes `client` runs through a real server, once for each way of computing."""
 
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from tenport.client import Client
 
 PLUGIN = str(Path(__file__).parent / "plugins" / "sample.py")
 SABOTAGE = str(Path(__file__).parent / "plugins" / "sabotage.py")
+OWN_KERNELS = str(Path(__file__).parent / "plugins" / "own_kernels.py")
 ENGINES = {
     "cpu": ("cpu", {}),
     "cpu-jit": ("cpu", {"TENPORT_CPU_JIT": "always"}),
@@ -20,6 +22,12 @@ ENGINES = {
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=60, help="how many random graphs to try")
     parser.addoption("--fuzz", type=int, default=1, help="how many times longer to fuzz")
+    parser.addoption("--own-kernels", action="store_true", help="for racecheck, on CUDA")
+
+
+def pytest_configure(config):
+    if config.getoption("--own-kernels"):
+        runpy.run_path(OWN_KERNELS)
 
 
 @pytest.fixture
@@ -37,9 +45,10 @@ def engine(request):
 
 
 @pytest.fixture(scope="session")
-def server(engine):
+def server(engine, pytestconfig):
     device, env = engine
-    with Client(device, [PLUGIN], env) as started:
+    plugins = [PLUGIN, OWN_KERNELS] if pytestconfig.getoption("--own-kernels") else [PLUGIN]
+    with Client(device, plugins, env) as started:
         yield started
 
 
