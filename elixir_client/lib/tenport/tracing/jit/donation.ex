@@ -58,12 +58,10 @@ defmodule Tenport.Tracing.Jit.Donation do
     quick? = last > 0 and last <= @quick * 1000 * timeout
 
     with nil <- if(quick?, do: in_place(ask, latest, donated)),
-         :no_room <- on_copies(connection, ask, donated),
-         do:
-           give_up(
-             donated,
-             Request.call(%{connection | timeout: :infinity}, ["consume" | call] ++ [true], hold)
-           )
+         :no_room <- on_copies(connection, ask, donated) do
+      patient = %{connection | timeout: :infinity}
+      give_up(donated, Request.call(patient, ["consume" | call] ++ [true], hold))
+    end
 
     :atomics.put(pace, 1, now() - start + 1)
   end
