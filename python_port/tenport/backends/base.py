@@ -42,6 +42,10 @@ class Executable(Protocol):
 
         If it raises anything but `Spoiled`, its donated inputs are as they were.
         """
+        results, completion = self.start(arguments)
+        if completion:
+            completion.verify()
+        return results
 
     def start(self, arguments: Sequence[Any]) -> tuple[list[Data], Completion | None]:
         """As `run`, but it may leave the checks to a completion, if it overwrites no input."""

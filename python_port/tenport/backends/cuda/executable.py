@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tenport import background
-from tenport.backends.base import Completion, StepReport, Timed
+from tenport.backends.base import Completion, Executable, StepReport, Timed
 from tenport.backends.cuda import overlap, recording
 from tenport.backends.cuda.actions import (
     DECIDE,
@@ -76,7 +76,7 @@ class Provided(NamedTuple):
     capturable: bool = True
 
 
-class CudaExecutable:
+class CudaExecutable(Executable):
     def __init__(
         self,
         context: "Context",
@@ -223,12 +223,6 @@ class CudaExecutable:
             return 0, []
         used = {place.word for action in self._actions[:half] for place in action.places}
         return half, [word for word in self._early if word not in used and word not in self._baked]
-
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
-        results, completion = self.start(arguments)
-        if completion:
-            completion.verify()
-        return results
 
     def start(self, arguments: Sequence[Any]) -> tuple[list[Any], Completion | None]:
         context, done, late = self._context, 0, self._late

@@ -65,7 +65,7 @@ class Replay:
         self._given = self._read(words)
         # Which of the used words changed last time, and their kernels. It is mostly the same ones.
         self._changed: list[bool] = []
-        self._stale = self._kernels
+        self._stale: list[tuple[Generated, Any, set[int]]] = []
 
     def __call__(self, words: Words) -> None:
         if (values := self._read(words)) != self._given:

@@ -53,7 +53,7 @@ def sources_of(graph: Graph, plan: Plan, forward: Callable[[Kernel], Source]) ->
     return [forward(step.kernel), render(step.kernel, backward=True)]
 
 
-class SingleLaunch:
+class SingleLaunch(Executable):
     def __init__(
         self,
         context: "Context",
@@ -90,12 +90,6 @@ class SingleLaunch:
         for source in sources:
             context.prepare(source.text)
         self._forward, *self._backward = (Generated(context, source, places) for source in sources)
-
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
-        results, completion = self.start(arguments)
-        if completion:
-            completion.verify()
-        return results
 
     def start(self, arguments: Sequence[Any]) -> tuple[list[Any], Completion | None]:
         context, binding = self._context, self._binding
