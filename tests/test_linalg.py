@@ -117,7 +117,15 @@ def test_cholesky_of_singular_matrices(client, run, matrices):
 
 @pytest.mark.parametrize(
     ("batch", "size", "sides", "dtype"),
-    [(1, 1, 1, "f32"), (37, 3, 9, "f32"), (70, 8, 1, "f64"), (5, 32, 4, "f32"), (2, 256, 3, "f32")],
+    [
+        (1, 1, 1, "f32"),
+        (37, 3, 9, "f32"),
+        (70, 8, 1, "f64"),
+        (5, 32, 4, "f32"),
+        (3, 40, 2, "f64"),
+        (2, 256, 3, "f32"),
+        (2, 300, 1, "f32"),
+    ],
 )
 def test_systems_that_need_pivoting(client, batch, size, sides, dtype):
     if client.device == "webgpu" and (dtype == "f64" or size > 8):
@@ -129,8 +137,9 @@ def test_systems_that_need_pivoting(client, batch, size, sides, dtype):
         want = np.linalg.solve(typed(part(a), "f64"), b)
         assert_close(compute(client, "triangular_solve", a, b, lower=lower), want)
     a[-1, :, size // 2] = 0
-    with refused("invalid_argument", "Singular"):
-        compute(client, "solve", a, b)
+    for operands in ((a, b), (a[-1], b[-1])):
+        with refused("invalid_argument", "Singular"):
+            compute(client, "solve", *operands)
 
 
 def test_matrices_with_no_answer(client):

@@ -71,7 +71,8 @@ class ThroughCupy(Launcher):
 
 def _run(node: Node, arrays: list[Any]) -> list[Any]:
     library = array_linalg.Library(cupy, importlib.import_module("cupyx.scipy.linalg"))
-    with cupyx.errstate(linalg="raise" if node.attrs["name"] == "cholesky" else "ignore"):
+    may_fail = node.attrs["name"] in ("cholesky", "solve")
+    with cupyx.errstate(linalg="raise" if may_fail else "ignore"):
         return array_linalg.run(library, node, arrays)
 
 

@@ -1,6 +1,5 @@
 """`routine` nodes, written once for NumPy with SciPy and for CuPy with its copy of SciPy."""
 
-import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -17,8 +16,6 @@ class Library(NamedTuple):
 
 
 Options = Mapping[str, Any]
-# From this size, CuPy is faster with one matrix at a time.
-_LARGE = 256
 
 
 def run(library: Library, node: Node, arrays: list[Any]) -> list[Any]:
@@ -72,19 +69,11 @@ def _triangular_solve(library: Library, options: Options, a: Any, b: Any) -> lis
 
 
 def _solve(library: Library, _: Options, a: Any, b: Any) -> list[Any]:
-    if library.xp is not np and a.shape[-1] >= _LARGE:
-        return _each(library.xp, functools.partial(_solve_one, library), a, b)
-    # CuPy's batched solver does not report a singular matrix.
-    if library.xp is not np and (library.xp.linalg.slogdet(a)[1] == -np.inf).any():
-        raise np.linalg.LinAlgError("Singular matrix")
-    return [library.xp.linalg.solve(a, b)]
-
-
-def _solve_one(library: Library, a: Any, b: Any) -> tuple[Any]:
-    factors, pivots = library.scipy_linalg.lu_factor(a, check_finite=False)
-    if not factors.diagonal().all():
-        raise np.linalg.LinAlgError("Singular matrix")
-    return (library.scipy_linalg.lu_solve((factors, pivots), b, check_finite=False),)
+    try:
+        return [library.xp.linalg.solve(a, b)]
+    except np.linalg.LinAlgError:
+        # CuPy's own message is a list of cuSOLVER's codes.
+        raise np.linalg.LinAlgError("Singular matrix") from None
 
 
 def _lu(library: Library, _: Options, x: Any) -> list[Any]:
