@@ -70,8 +70,9 @@ test-nx: setup $(if $(SUITE),.venv/base.installed,.venv/bench.installed .venv/ex
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. Our kernels are all named `kernel`.
 # racecheck crashes if it is told to skip the libraries', so its reports of those are passed over.
+# Past ten processes at once, the next one hangs as it starts. A pytest worker needs up to four.
 SANITIZER = TENPORT_CUDA_POOL=off compute-sanitizer --target-processes all
-SANITIZED = "$(TENPORT_PYTHON)" -m pytest -q -n 8 -k "cuda and not billion" \
+SANITIZED = "$(TENPORT_PYTHON)" -m pytest -q -n 2 -k "cuda and not billion" \
 	$(patsubst %,tests/test_%.py,tensor_cores gguf language_ops quantized compiler) \
 	tests/test_single_launch.py tests/test_row_kernels.py \
 	tests/test_linalg.py::test_systems_that_need_pivoting \
@@ -79,8 +80,8 @@ SANITIZED = "$(TENPORT_PYTHON)" -m pytest -q -n 8 -k "cuda and not billion" \
 sanitize: .venv/dev.installed
 	$(SANITIZER) --tool memcheck --error-exitcode 1 --kernel-name kne=kernel $(SANITIZED)
 	mkdir -p build
-	$(SANITIZER) --tool racecheck --print-limit 0 --log-file build/racecheck.log $(SANITIZED) \
-		--own-kernels
+	$(SANITIZER) --tool racecheck --racecheck-num-workers 2 --print-limit 0 \
+		--log-file build/racecheck.log $(SANITIZED) --own-kernels
 	! grep "at kernel+" build/racecheck.log
 
 test-models: setup .venv/dev.installed .venv/examples.installed

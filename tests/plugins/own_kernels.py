@@ -1,9 +1,10 @@
-"""Puts a plain loop in the place of cuBLASLt, under whose kernels racecheck ends the server.
+"""Does without cuBLASLt and conditional graph nodes, under which racecheck ends the server.
 
 `pytest --own-kernels` loads it, in its own process and in the server.
 """
 
 from tenport.backends.cuda import cublas, scalar_ops
+from tenport.backends.cuda.actions import Region
 from tenport.backends.cuda.render import Source
 from tenport.backends.cuda.workbench import Workbench
 from tenport.compiler.lower import register_dtype
@@ -47,4 +48,9 @@ def run_once(bench, routine, addresses, _repeats):
     return 1e-6, False
 
 
-cublas.Cublas.build, Workbench._time = product, run_once
+def on_host(region, *arguments, make=Region.__init__):
+    make(region, *arguments)
+    region.capturable = False
+
+
+cublas.Cublas.build, Workbench._time, Region.__init__ = product, run_once, on_host
