@@ -92,17 +92,20 @@ def test_a_moved_tensor_leaves_a_library_call_out_only_while_it_moves(
     assert not any(costs[-4:])
 
 
-def test_queued_runs_each_report_their_own_checks(device):
+@pytest.mark.parametrize("order", [iter, reversed])
+def test_queued_runs_each_report_their_own_checks(device, order):
     def body(x, index):
         return layers(op("add", x, op("take", x, index)), x, 0.5)
 
     function = build(device, body, [square(), placeholder((1,), s32)])
-    x, indices = device.upload(noise(N, N)), [1, 20, 2, 30, 3]
+    x, indices = device.upload(noise(N, N)), [40, 1, 20, 2, 30]
     blocks = [device.upload(np.int32([i])) for i in indices]
-    function.run([x, blocks[0]])
+    # Each record has served a run that passed.
+    for _, completion in order([function.start([x, blocks[1]]) for _ in blocks]):
+        completion.verify()
     started = [function.start([x, block]) for block in blocks]
     assert not any(completion.is_done() for _, completion in started)
-    for index, ((y,), completion) in zip(indices, started):
+    for index, ((y,), completion) in order([*zip(indices, started)]):
         if index >= N:
             with refused("invalid_argument", f"index {index}"):
                 completion.verify()

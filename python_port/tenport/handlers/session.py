@@ -4,6 +4,7 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,7 +32,8 @@ class Failed(NamedTuple):
     message: str
 
 
-class Unchecked(NamedTuple):
+@dataclass(slots=True)
+class Unchecked:
     """A result of a request with no reply, whose checks the device has yet to make."""
 
     tensor: Tensor
@@ -168,15 +170,20 @@ class Session:
         return [tensor.type.on_wire() for tensor in tensors]
 
     def put_unchecked(self, first: int, results: Sequence[Tensor], completion: Completion) -> None:
-        self.put(first, [Unchecked(tensor, completion) for tensor in results])
-        self.unchecked.append((completion, range(first, first + len(results))))
+        """The handles must be free."""
+        ids = range(first, first + len(results))
+        for handle, tensor in zip(ids, results):
+            self.handles[handle] = Unchecked(tensor, completion)
+        self.unchecked.append((completion, ids))
         if len(self.unchecked) > _MOST_UNCHECKED:
             self.settle(_MOST_UNCHECKED // 2)
 
     def settle(self, left: int = 0) -> None:
         """Waits for the checks of all runs but the last `left`. A failed one's results hold why."""
-        while len(self.unchecked) > left:
-            (completion, ids), failure = self.unchecked.popleft(), None
+        runs = [self.unchecked.popleft() for _ in range(len(self.unchecked) - left)]
+        # The wait for the latest serves the others too.
+        for completion, ids in reversed(runs):
+            failure = None
             try:
                 completion.verify()
             except TenportError as error:

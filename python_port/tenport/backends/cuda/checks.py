@@ -23,8 +23,10 @@ class Record:
     Its first site is set by the host, to stop a loop.
     """
 
-    def __init__(self, context: "Context", faults: Faults, idle: list["Record"]) -> None:
-        self._faults, self._idle, self._stream = faults, idle, context.stream
+    def __init__(self, context: "Context", faults: Faults, checks: "Checks") -> None:
+        self._faults, self._checks, self._stream = faults, checks, context.stream
+        # Its latest mark's place among those of all the plan's runs.
+        self._number = 0
         self._pinned = context.pinned((1 + len(faults.messages)) * Faults.BYTES)
         self._sites, self._event = (
             np.frombuffer(memoryview(self._pinned), np.int64),
@@ -36,6 +38,7 @@ class Record:
     def mark(self) -> None:
         """Follows the last step that has a check."""
         self._event.record(self._stream)
+        self._number = self._checks.marked = self._checks.marked + 1
 
     def is_done(self) -> bool:
         return self._event.is_done()
@@ -47,12 +50,18 @@ class Record:
             self._sites[0] |= interrupt.is_wanted()
             time.sleep(0 if time.perf_counter() < awake_until else _NAP_SECONDS)
         self._event.wait()
+        self._checks.passed = self._number
         if self._pinned.raw != self._clear:
             if self._sites[0]:
                 raise interrupt.cancelled()
             self._faults.raise_if_set(self._sites[2:])
 
     def verify(self) -> None:
+        """Once a later run's mark has passed, this asks nothing of the driver."""
+        checks = self._checks
+        if self._number <= checks.passed and self._pinned.raw == self._clear:
+            checks.idle.append(self)
+            return
         try:
             self.raise_if_set(may_stop=False)
         finally:
@@ -61,7 +70,7 @@ class Record:
     def release(self) -> None:
         """No kernel may write to it any more."""
         self._pinned.raw = self._clear
-        self._idle.append(self)
+        self._checks.idle.append(self)
 
 
 class Checks:
@@ -70,13 +79,15 @@ class Checks:
     def __init__(self, context: "Context", faults: Faults, may_stop: bool) -> None:
         self._context, self._faults, self._may_stop = context, faults, may_stop
         self.is_needed = may_stop or bool(faults.messages)
-        self._idle: list[Record] = []
+        self.idle: list[Record] = []
+        # How many marks have been queued, and how many of those are known to have passed.
+        self.marked = self.passed = 0
         self._by_address: dict[int, Record] = {}
 
     def take(self) -> Record:
-        if self._idle:
-            return self._idle.pop()
-        record = Record(self._context, self._faults, self._idle)
+        if self.idle:
+            return self.idle.pop()
+        record = Record(self._context, self._faults, self)
         return self._by_address.setdefault(record.address, record)
 
     def mark(self, words: Words) -> None:
